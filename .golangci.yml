@@ -1,0 +1,65 @@
+version: "2"
+
+linters:
+  default: standard
+  enable:
+    - bodyclose
+    - copyloopvar
+    - depguard
+    - errorlint
+    - exhaustive
+    - gocritic
+    - intrange
+    - misspell
+    - nilerr
+    - nolintlint
+    - revive
+    - sloglint
+    - unconvert
+    - usestdlibvars
+  settings:
+    exhaustive:
+      default-signifies-exhaustive: true
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    sloglint:
+      no-global: all
+      static-msg: true
+    depguard:
+      rules:
+        models:
+          files: ["${base-path}/subnet/*.go", "${base-path}/backend/*.go", "${base-path}/svc/*.go"]
+          deny:
+            - {pkg: go.etcd.io, desc: models know no store}
+            - {pkg: k8s.io, desc: models know no store}
+            - {pkg: github.com/vishvananda, desc: models know no kernel}
+            - {pkg: github.com/mdlayher, desc: models know no kernel}
+            - {pkg: github.com/moby/ipvs, desc: models know no kernel}
+            - {pkg: twill/internal/kernel, desc: models know no kernel}
+            - {pkg: twill/internal/firewall, desc: models know no kernel}
+        implementations:
+          files: ["${base-path}/subnet/**", "${base-path}/backend/**", "${base-path}/svc/**", "${base-path}/plugin/**", "!$test"]
+          list-mode: lax
+          allow: [twill/backend/internal, twill/subnet/internal, twill/svc/internal]
+          deny:
+            - {pkg: twill/subnet/, desc: no implementation imports a sibling}
+            - {pkg: twill/backend/, desc: no implementation imports a sibling}
+            - {pkg: twill/svc/, desc: no implementation imports a sibling}
+            - {pkg: twill/daemon, desc: imports point from the daemon to its parts}
+        netfilter:
+          files: ["!**/internal/firewall/**", "!$test"]
+          deny:
+            - {pkg: github.com/google/nftables, desc: internal/firewall alone opens nftables}
+  exclusions:
+    presets: [std-error-handling]
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [twill]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -1,0 +1,44 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"twill/internal/layout"
+)
+
+// flagsFromEnvironment gives each flag that is not yet set the value of its variable.
+func flagsFromEnvironment(flags *pflag.FlagSet, prefix string) error {
+	var errs []error
+	flags.VisitAll(func(f *pflag.Flag) {
+		name := prefix + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
+		value := os.Getenv(name)
+		if f.Changed || value == "" || f.Name == "help" {
+			return
+		}
+		if err := flags.Set(f.Name, value); err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", name, err))
+		}
+	})
+	return errors.Join(errs...)
+}
+
+// addRunDirFlag serves commands that only need to find the local daemon.
+func addRunDirFlag(flags *pflag.FlagSet, p *layout.Paths) {
+	*p = layout.Default()
+	flags.StringVar(&p.RunDir, "run-dir", p.RunDir, "`folder` of the daemon's socket")
+}
+
+// addPathFlags serves commands that work on a node's files.
+func addPathFlags(flags *pflag.FlagSet, p *layout.Paths) {
+	addRunDirFlag(flags, p)
+	flags.StringVar(&p.StateDir, "state-dir", p.StateDir, "`folder` of the node's identity, saved state and pod records")
+	flags.StringVar(&p.SubnetFile, "subnet-file", p.SubnetFile, "`file` that states the node's subnet and MTU, in flannel's format")
+	flags.StringVar(&p.CNIConfDir, "cni-conf-dir", p.CNIConfDir, "`folder` where the runtime looks for CNI network lists")
+	flags.StringVar(&p.CNIBinDir, "cni-bin-dir", p.CNIBinDir, "`folder` where the runtime looks for CNI plugins")
+	flags.StringVar(&p.CNIDataDir, "cni-data-dir", p.CNIDataDir, "`folder` of the pods' address files, as host-local keeps them")
+}

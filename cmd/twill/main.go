@@ -1,0 +1,75 @@
+// Command twill runs a node of the container network, and manages and explains the cluster.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+// The exit statuses, beside 0.
+const (
+	statusFailure = 1
+	statusUsage   = 2
+)
+
+// usageError is a mistake in the command line that only the command itself could see.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// exitStatus ends the program with that status and no further message.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	status := execute(ctx, newRoot(), os.Args[1:])
+	stop()
+	os.Exit(status)
+}
+
+// execute runs a command line and returns its exit status.
+func execute(ctx context.Context, root *cobra.Command, args []string) int {
+	// Whatever fails before a command's own code starts is wrong usage.
+	started := false
+	prepare(root, &started)
+	root.SetArgs(args)
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
+	}
+	root.PrintErrf("twill: %v\n", err)
+	if !started || errors.As(err, new(usageError)) {
+		root.PrintErrf("See '%s --help'.\n", cmd.CommandPath())
+		return statusUsage
+	}
+	return statusFailure
+}
+
+// prepare makes every command note that it started, and every group refuse an unknown member.
+func prepare(cmd *cobra.Command, started *bool) {
+	run := cmd.RunE
+	if run == nil && cmd.HasParent() {
+		cmd.Args = cobra.NoArgs
+		run = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+	}
+	if run != nil {
+		cmd.RunE = func(cmd *cobra.Command, args []string) error {
+			*started = true
+			return run(cmd, args)
+		}
+	}
+	for _, child := range cmd.Commands() {
+		prepare(child, started)
+	}
+}

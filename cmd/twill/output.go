@@ -1,0 +1,91 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+
+	"github.com/spf13/pflag"
+)
+
+// outputFormat is a value of -o.
+type outputFormat string
+
+const (
+	formatText outputFormat = "text"
+	formatJSON outputFormat = "json"
+)
+
+// outputFlag is -o, limited to the formats that its command has.
+type outputFlag struct {
+	format  outputFormat
+	allowed []string
+}
+
+// addOutputFlag adds -o with text, json and any further formats.
+func addOutputFlag(flags *pflag.FlagSet, further ...outputFormat) *outputFlag {
+	o := &outputFlag{format: formatText, allowed: []string{string(formatText), string(formatJSON)}}
+	for _, format := range further {
+		o.allowed = append(o.allowed, string(format))
+	}
+	flags.VarP(o, "output", "o", "one of "+strings.Join(o.allowed, ", "))
+	return o
+}
+
+func (o *outputFlag) String() string { return string(o.format) }
+func (o *outputFlag) Type() string   { return "format" }
+
+func (o *outputFlag) Set(value string) error {
+	if !slices.Contains(o.allowed, value) {
+		return fmt.Errorf("use one of %s", strings.Join(o.allowed, ", "))
+	}
+	o.format = outputFormat(value)
+	return nil
+}
+
+func printJSON[T any](w io.Writer, value T) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(value)
+}
+
+// printTable writes rows in aligned columns.
+func printTable(w io.Writer, rows [][]string) error {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	for _, row := range rows {
+		cells := make([]string, len(row))
+		for i, cell := range row {
+			cells[i] = printable(cell)
+		}
+		if _, err := fmt.Fprintln(table, strings.Join(cells, "\t")); err != nil {
+			return err
+		}
+	}
+	return table.Flush()
+}
+
+// printable quotes text that a terminal would act on, since names come from users and the store.
+func printable(text string) string {
+	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
+		return strconv.Quote(text)
+	}
+	return text
+}
+
+// joined writes a list for a table cell.
+func joined[T fmt.Stringer](values []T) string {
+	if len(values) == 0 {
+		return "-"
+	}
+	texts := make([]string, len(values))
+	for i, value := range values {
+		texts[i] = value.String()
+	}
+	return strings.Join(texts, ",")
+}

@@ -1,0 +1,37 @@
+package kernel
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+)
+
+// A Sysctl is the path of a numeric kernel setting below /proc/sys. It has slashes, since an
+// interface name may have dots.
+type Sysctl string
+
+// Get reads the setting. One that the kernel lacks gives fs.ErrNotExist.
+func (s Sysctl) Get() (int, error) {
+	text, err := os.ReadFile("/proc/sys/" + string(s))
+	if err != nil {
+		return 0, err
+	}
+	value, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		return 0, fmt.Errorf("read %s: %w", s, err)
+	}
+	return value, nil
+}
+
+// Set writes the setting only if it differs, so a read-only /proc/sys that is already right is no error.
+func (s Sysctl) Set(value int) (changed bool, err error) {
+	have, err := s.Get()
+	if err != nil || have == value {
+		return false, err
+	}
+	if err := os.WriteFile("/proc/sys/"+string(s), []byte(strconv.Itoa(value)), 0); err != nil {
+		return false, fmt.Errorf("%w; on the host, run: sysctl -w %s=%d", err, s, value)
+	}
+	return true, nil
+}

@@ -1,0 +1,50 @@
+// Package layout names the files and devices that twill keeps on a node. Most are flannel's, so
+// that the two mix in one cluster and a node can go back.
+package layout
+
+import "path/filepath"
+
+// Names that do not vary.
+const (
+	Bridge     = "cni0"
+	CNINetwork = "cbr0"
+	CNIPlugin  = "twill-cni"
+)
+
+// Paths says where a node keeps its files.
+type Paths struct {
+	// StateDir holds what must outlast a reboot: identity, last known state, pod records.
+	StateDir string `json:"stateDir"`
+	// RunDir holds the daemon's socket.
+	RunDir     string `json:"runDir"`
+	SubnetFile string `json:"subnetFile"`
+	CNIConfDir string `json:"cniConfDir"`
+	CNIBinDir  string `json:"cniBinDir"`
+	// CNIDataDir holds host-local's networks/, the flannel plugin's flannel/ and libcni's results/.
+	CNIDataDir string `json:"cniDataDir"`
+}
+
+// Default returns the paths of a node where nothing is overridden.
+func Default() Paths { return Under("/") }
+
+// Under returns the default paths, moved below root.
+func Under(root string) Paths {
+	return Paths{
+		StateDir:   filepath.Join(root, "var/lib/twill"),
+		RunDir:     filepath.Join(root, "run/twill"),
+		SubnetFile: filepath.Join(root, "run/flannel/subnet.env"),
+		CNIConfDir: filepath.Join(root, "etc/cni/net.d"),
+		CNIBinDir:  filepath.Join(root, "opt/cni/bin"),
+		CNIDataDir: filepath.Join(root, "var/lib/cni"),
+	}
+}
+
+// Socket returns the path of the daemon's local API.
+func (p Paths) Socket() string { return filepath.Join(p.RunDir, "twill.sock") }
+
+// Conflist returns the path of the CNI network list. Runtimes take the first by name, and
+// flannel's starts with 10.
+func (p Paths) Conflist() string { return filepath.Join(p.CNIConfDir, "05-twill.conflist") }
+
+// PluginBinary returns the path of the installed CNI binary.
+func (p Paths) PluginBinary() string { return filepath.Join(p.CNIBinDir, CNIPlugin) }

@@ -1,0 +1,130 @@
+// Package statefile writes files whole or not at all, and guards the version of our own formats.
+package statefile
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// ErrNewer reports data in a format that a later release wrote. It must be left as it is.
+var ErrNewer = errors.New("written by a newer twill; upgrade this node")
+
+// Write makes path hold data with the given mode, and reports whether that changed anything.
+// Readers and crashes see the old content or the new, never a part. Missing folders are made.
+func Write(path string, data []byte, mode fs.FileMode) (changed bool, err error) {
+	if holds(path, data, mode) {
+		return false, nil
+	}
+	if err := replace(path, data, mode); err != nil {
+		return false, fmt.Errorf("write %s: %w", path, err)
+	}
+	return true, nil
+}
+
+func holds(path string, data []byte, mode fs.FileMode) bool {
+	info, err := os.Stat(path)
+	if err != nil || info.Size() != int64(len(data)) || info.Mode().Perm() != mode {
+		return false
+	}
+	have, err := os.ReadFile(path)
+	return err == nil && bytes.Equal(have, data)
+}
+
+func replace(path string, data []byte, mode fs.FileMode) error {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	// Runtimes pick CNI files by extension, so the temporary name must not end like the real one.
+	f, err := os.CreateTemp(dir, "."+filepath.Base(path)+".*.tmp")
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(data)
+	if err = errors.Join(err, f.Chmod(mode), f.Sync(), f.Close()); err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(f.Name()))
+	}
+	d, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(d.Sync(), d.Close())
+}
+
+// A Format is one of our JSON formats: an object with a "version" field beside those of T, which
+// is a struct with at least one field that is always written.
+type Format[T any] struct{ Version int }
+
+// Encode returns value in the format.
+func (f Format[T]) Encode(value T) ([]byte, error) {
+	fields, err := json.Marshal(value)
+	if err != nil {
+		return nil, err
+	}
+	return append(fmt.Appendf(nil, `{"version":%d,`, f.Version), fields[1:]...), nil
+}
+
+// Decode reads data of this version or an earlier one. A later one gives ErrNewer.
+func (f Format[T]) Decode(data []byte) (T, error) {
+	var value T
+	// What Encode wrote needs no separate pass to find its version.
+	if !bytes.HasPrefix(data, fmt.Appendf(nil, `{"version":%d,`, f.Version)) {
+		if err := f.checkVersion(data); err != nil {
+			return value, err
+		}
+	}
+	err := json.Unmarshal(data, &value)
+	return value, err
+}
+
+func (f Format[T]) checkVersion(data []byte) error {
+	var head struct {
+		Version int `json:"version"`
+	}
+	switch err := json.Unmarshal(data, &head); {
+	case err != nil:
+		return err
+	case head.Version < 1:
+		return errors.New("no format version")
+	case head.Version > f.Version:
+		return fmt.Errorf("format version %d: %w", head.Version, ErrNewer)
+	}
+	return nil
+}
+
+// Load reads the file at path. A missing one gives fs.ErrNotExist.
+func (f Format[T]) Load(path string) (T, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		var zero T
+		return zero, err
+	}
+	value, err := f.Decode(data)
+	if err != nil {
+		return value, fmt.Errorf("read %s: %w", path, err)
+	}
+	return value, nil
+}
+
+// Save writes value to path, for the owner's eyes only. It refuses to replace a later version.
+func (f Format[T]) Save(path string, value T) error {
+	if old, err := os.ReadFile(path); err == nil {
+		if err := f.checkVersion(old); errors.Is(err, ErrNewer) {
+			return fmt.Errorf("write %s: %w", path, err)
+		}
+	}
+	data, err := f.Encode(value)
+	if err != nil {
+		return fmt.Errorf("write %s: %w", path, err)
+	}
+	_, err = Write(path, data, 0o600)
+	return err
+}

@@ -1,0 +1,69 @@
+package subnet
+
+import (
+	"encoding/json"
+	"net/netip"
+)
+
+// BackendType names a node-to-node transport, spelled as flannel spells it.
+type BackendType string
+
+// The backends that twill runs.
+const (
+	VXLAN  BackendType = "vxlan"
+	HostGW BackendType = "host-gw"
+	UDP    BackendType = "udp"
+)
+
+// Config is the network config that all nodes of a cluster share, validated and with its
+// defaults filled in.
+type Config struct {
+	// Ranges holds one entry for each enabled address family, IPv4 first.
+	Ranges  []Range
+	Backend BackendType
+	// BackendOptions is the config's whole Backend object, which the backend reads.
+	BackendOptions json.RawMessage
+}
+
+// A Range is the address plan of one family.
+type Range struct {
+	// Network holds every pod address.
+	Network netip.Prefix
+	// First and Last are the lowest and the highest subnet that a node may be given.
+	First, Last netip.Prefix
+	// Services holds the cluster IPs. It is the zero Prefix where the family has no services.
+	Services netip.Prefix
+}
+
+// Family returns the range's address family.
+func (r Range) Family() Family { return FamilyOf(r.Network.Addr()) }
+
+// Range returns the plan of one family, and whether that family is enabled.
+func (c Config) Range(f Family) (Range, bool) {
+	for _, r := range c.Ranges {
+		if r.Family() == f {
+			return r, true
+		}
+	}
+	return Range{}, false
+}
+
+// Networks returns the pod network of each enabled family.
+func (c Config) Networks() []netip.Prefix {
+	networks := make([]netip.Prefix, len(c.Ranges))
+	for i, r := range c.Ranges {
+		networks[i] = r.Network
+	}
+	return networks
+}
+
+// ServiceNetworks returns the service network of each family that has one.
+func (c Config) ServiceNetworks() []netip.Prefix {
+	var networks []netip.Prefix
+	for _, r := range c.Ranges {
+		if r.Services.IsValid() {
+			networks = append(networks, r.Services)
+		}
+	}
+	return networks
+}

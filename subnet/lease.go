@@ -1,0 +1,68 @@
+// Package subnet models the pod network and the share of it that each node holds.
+package subnet
+
+import (
+	"encoding/json"
+	"errors"
+	"net/netip"
+)
+
+// ErrLost reports that the store no longer gives a node the subnet that it had claimed.
+var ErrLost = errors.New("this node no longer owns its subnet")
+
+// ErrFull reports that every subnet of the network is taken.
+var ErrFull = errors.New("the network has no free subnet")
+
+// NodeID is a node's identity. It is random, lives in the node's state directory, and outlasts
+// changes of address and host name.
+type NodeID string
+
+// A Lease is one node's share of the network, with what peers need to reach it.
+type Lease struct {
+	// ID and Node are empty for a node that runs flannel.
+	ID   NodeID `json:"id,omitempty"`
+	Node string `json:"node,omitempty"`
+
+	Backend BackendType `json:"backend"`
+	// Blocks holds one entry for each address family, IPv4 first.
+	Blocks []Block `json:"blocks"`
+}
+
+// A Block is the part of a lease that belongs to one address family.
+type Block struct {
+	Subnet   netip.Prefix `json:"subnet"`
+	PublicIP netip.Addr   `json:"publicIP"`
+	// BackendData is what the node's backend tells its peers, in flannel's format.
+	BackendData json.RawMessage `json:"backendData,omitempty"`
+}
+
+// Key returns the lease's first subnet, which names it among the leases of a network.
+func (l Lease) Key() netip.Prefix {
+	if len(l.Blocks) == 0 {
+		return netip.Prefix{}
+	}
+	return l.Blocks[0].Subnet
+}
+
+// Subnets returns the lease's subnet in each family.
+func (l Lease) Subnets() []netip.Prefix {
+	subnets := make([]netip.Prefix, len(l.Blocks))
+	for i, b := range l.Blocks {
+		subnets[i] = b.Subnet
+	}
+	return subnets
+}
+
+// Gateway returns the address that the pod bridge holds in a node's subnet. The one before it,
+// the subnet's first, belongs to the tunnel device.
+func Gateway(subnet netip.Prefix) netip.Addr { return subnet.Addr().Next() }
+
+// An Update is news of the network's leases, the node's own included.
+type Update struct {
+	// Full says that Put is every lease there is, so that any other is gone.
+	Full bool
+	// Put holds new and changed leases.
+	Put []Lease
+	// Deleted holds the keys of the leases that ended.
+	Deleted []netip.Prefix
+}
