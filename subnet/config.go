@@ -1,9 +1,6 @@
 package subnet
 
-import (
-	"encoding/json"
-	"net/netip"
-)
+import "net/netip"
 
 // BackendType names a node-to-node transport, spelled as flannel spells it.
 type BackendType string
@@ -20,9 +17,23 @@ const (
 type Config struct {
 	// Ranges holds one entry for each enabled address family, IPv4 first.
 	Ranges  []Range
-	Backend BackendType
-	// BackendOptions is the config's whole Backend object, which the backend reads.
-	BackendOptions json.RawMessage
+	Backend BackendConfig
+}
+
+// BackendConfig is the transport that the nodes use. A backend ignores the options of others.
+type BackendConfig struct {
+	Type BackendType
+	// Port is the tunnel's UDP port.
+	Port uint16
+	// MTU, if set, replaces the uplink's as the size of the largest outer packet.
+	MTU int
+
+	// VNI, GBP and Learning are the VXLAN device's.
+	VNI      int
+	GBP      bool
+	Learning bool
+	// DirectRouting leaves the tunnel out between nodes on one link.
+	DirectRouting bool
 }
 
 // A Range is the address plan of one family.

@@ -2,6 +2,7 @@
 package subnet
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"net/netip"
@@ -44,6 +45,21 @@ func (l Lease) Key() netip.Prefix {
 	return l.Blocks[0].Subnet
 }
 
+// Block returns the lease's part in one family, and whether it has one.
+func (l Lease) Block(f Family) (Block, bool) {
+	for _, b := range l.Blocks {
+		if FamilyOf(b.Subnet.Addr()) == f {
+			return b, true
+		}
+	}
+	return Block{}, false
+}
+
+// Equal reports whether two blocks say the same.
+func (b Block) Equal(other Block) bool {
+	return b.Subnet == other.Subnet && b.PublicIP == other.PublicIP && bytes.Equal(b.BackendData, other.BackendData)
+}
+
 // Subnets returns the lease's subnet in each family.
 func (l Lease) Subnets() []netip.Prefix {
 	subnets := make([]netip.Prefix, len(l.Blocks))
@@ -65,4 +81,13 @@ type Update struct {
 	Put []Lease
 	// Deleted holds the keys of the leases that ended.
 	Deleted []netip.Prefix
+}
+
+// A Claim is a node's request for a lease.
+type Claim struct {
+	// Lease is what the node wants to publish, with a block for each of the config's ranges. A
+	// block's subnet is the one that the node had before, or the zero Prefix.
+	Lease Lease
+	// InUse says that pods hold addresses in those subnets, so that no others will do.
+	InUse bool
 }

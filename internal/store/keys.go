@@ -1,0 +1,42 @@
+package store
+
+import clientv3 "go.etcd.io/etcd/client/v3"
+
+// Keys names what is kept under one prefix. A name that ends in a slash is a folder.
+type Keys string
+
+// Config is the network config, in flannel's format.
+func (k Keys) Config() string { return string(k) + "/config" }
+
+// Leases holds flannel's expiring leases. A key that flanneld cannot parse, anywhere under this
+// name even without the slash, makes it drop every peer.
+func (k Keys) Leases() string { return string(k) + "/subnets/" }
+
+// Live holds a key for each node whose daemon is connected, by node id.
+func (k Keys) Live() string { return string(k) + "/twill/live/" }
+
+// Nodes holds each node's owner record, by node id.
+func (k Keys) Nodes() string { return string(k) + "/twill/nodes/" }
+
+// Owners holds the id of each subnet's owner, so that a transaction can claim a subnet.
+func (k Keys) Owners() string { return string(k) + "/twill/owners/" }
+
+// Reserved holds the service that has each cluster IP and node port, for the same reason.
+func (k Keys) Reserved() string { return string(k) + "/twill/reserved/" }
+
+// Services holds each service, by its id.
+func (k Keys) Services() string { return string(k) + "/twill/services/" }
+
+// A Span is the keys from From up to, but without, To.
+type Span struct{ From, To string }
+
+// Folder returns the span of the keys that start with name.
+func Folder(name string) Span { return Span{name, clientv3.GetPrefixRangeEnd(name)} }
+
+// Key returns the span of one key.
+func Key(name string) Span { return Span{name, name + "\x00"} }
+
+// Get returns the operation that reads the span.
+func (s Span) Get(options ...clientv3.OpOption) clientv3.Op {
+	return clientv3.OpGet(s.From, append(options, clientv3.WithRange(s.To))...)
+}

@@ -1,0 +1,134 @@
+// Package etcd keeps the network config and the nodes' leases in etcd, where flannel keeps them.
+package etcd
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"twill/internal/store"
+	"twill/subnet"
+)
+
+// A Registry is one process's access to the config and the leases. It is safe for concurrent use.
+type Registry struct {
+	store   *store.Store
+	process string
+}
+
+// New returns the registry in a store.
+func New(s *store.Store) *Registry { return &Registry{store: s, process: rand.Text()} }
+
+// Config returns the network config's text.
+func (r *Registry) Config(ctx context.Context) ([]byte, error) {
+	kvs, _, err := r.store.List(ctx, store.Key(r.store.Keys.Config()))
+	if err != nil {
+		return nil, err
+	}
+	return kvs[0].Value, nil
+}
+
+// SetConfig stores a network config. Unless forced, it refuses one that an existing lease does not
+// fit: that node's pods would lose their addresses or their peers.
+func (r *Registry) SetConfig(ctx context.Context, text []byte, force bool) error {
+	config, err := subnet.ParseConfig(text)
+	if err != nil {
+		return err
+	}
+	g, _, err := r.read(ctx)
+	if err != nil {
+		return err
+	}
+	for _, l := range g.leases() {
+		if err := fits(config, l); err != nil && !force {
+			return fmt.Errorf("%s %w; --force writes the config all the same, and cuts traffic until nodes and pods have followed", describe(l), err)
+		}
+	}
+	_, err = r.store.Txn(ctx, nil, clientv3.OpPut(r.store.Keys.Config(), string(text)))
+	return err
+}
+
+func fits(config subnet.Config, l subnet.Lease) error {
+	if l.Backend != config.Backend.Type {
+		return fmt.Errorf("runs the %q backend, not %s", l.Backend, config.Backend.Type)
+	}
+	for _, p := range l.Subnets() {
+		if r, ok := config.Range(subnet.FamilyOf(p.Addr())); !ok || !r.Holds(p) {
+			return fmt.Errorf("holds %s, which the new config has no place for", p)
+		}
+	}
+	return nil
+}
+
+// WatchConfig reports the config's text and each change to it, until the context ends. report
+// hears why there is no current one, and nil once there is.
+func (r *Registry) WatchConfig(ctx context.Context, apply func(text []byte), report func(error)) {
+	r.store.Mirror(ctx, store.Key(r.store.Keys.Config()), func(c store.Change) {
+		if len(c.Put) == 0 {
+			report(store.ErrNoConfig)
+			return
+		}
+		report(nil)
+		apply(c.Put[0].Value)
+	}, func(err error) {
+		if err != nil {
+			report(err)
+		}
+	})
+}
+
+// Leases returns every lease in force, lowest first.
+func (r *Registry) Leases(ctx context.Context) ([]subnet.Lease, error) {
+	g, _, err := r.read(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return g.leases(), nil
+}
+
+// Watch reports every lease and then each change, until the context ends. report hears why the
+// news is stale or incomplete, and nil once it is not.
+func (r *Registry) Watch(ctx context.Context, apply func(subnet.Update), report func(error)) {
+	g := newLedger(r.store.Keys)
+	r.store.Mirror(ctx, g.span(), func(c store.Change) {
+		if u := g.apply(c); u.Full || len(u.Put)+len(u.Deleted) > 0 {
+			apply(u)
+		}
+		var skipped []error
+		for _, key := range slices.Sorted(maps.Keys(g.unreadable)) {
+			skipped = append(skipped, g.unreadable[key])
+		}
+		report(errors.Join(skipped...))
+	}, func(err error) {
+		if err != nil {
+			report(err)
+		}
+	})
+}
+
+// snapshot is what a writer must know beside the ledger.
+type snapshot struct {
+	revision int64
+	live     map[subnet.NodeID]presence
+}
+
+// read needs no network config, so that nodes can put their leases back into a wiped store.
+func (r *Registry) read(ctx context.Context) (*ledger, snapshot, error) {
+	g := newLedger(r.store.Keys)
+	response, err := r.store.Txn(ctx, nil, g.span().Get(), store.Folder(r.store.Keys.Live()).Get())
+	if err != nil {
+		return nil, snapshot{}, err
+	}
+	g.apply(store.Change{Full: true, Put: response.Responses[0].GetResponseRange().Kvs})
+	s := snapshot{revision: response.Header.Revision, live: map[subnet.NodeID]presence{}}
+	for _, kv := range response.Responses[1].GetResponseRange().Kvs {
+		p, _ := liveFormat.Decode(kv.Value) // The key alone shows that the node is live.
+		s.live[subnet.NodeID(kv.Key[len(r.store.Keys.Live()):])] = p
+	}
+	return g, s, nil
+}
