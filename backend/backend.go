@@ -2,13 +2,20 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
+	"fmt"
 	"log/slog"
+	"math"
 	"net/netip"
 
 	"twill/subnet"
 )
+
+// ErrSomePeers marks a failure that leaves the node's own device, and its other peers, working.
+var ErrSomePeers = errors.New("some peers cannot be reached")
 
 // A Backend carries packets for other nodes' subnets to those nodes. Its constructor checks the
 // options and changes nothing. Sync and Update are called from one goroutine, Sync first; the
@@ -24,8 +31,8 @@ type Backend interface {
 	// Update replaces the peers in gone by those in come, at a cost in proportion to their number.
 	// A peer that changed is in both. After an error, the next call is Sync.
 	Update(gone, come []subnet.Block) error
-	// Run forwards packets, where the kernel does not, until the context ends. It leaves devices
-	// and routes in place.
+	// Run forwards packets, where the kernel does not, until the context ends or its device goes.
+	// It leaves devices and routes in place, and may be called again.
 	Run(context.Context) error
 }
 
@@ -49,4 +56,22 @@ type Uplink struct {
 	// Addr is on the interface. PublicIP is what peers are told, and differs behind NAT.
 	Addr     netip.Addr `json:"address"`
 	PublicIP netip.Addr `json:"publicIP"`
+}
+
+// PodMTU returns the size of the largest packet that every uplink can carry once a tunnel has
+// added an IP header and overhead bytes to it. An overhead of 0 stands for no tunnel.
+func (o Options) PodMTU(overhead int) (int, error) {
+	mtu := math.MaxUint16
+	for family, uplink := range o.Underlay {
+		header := map[subnet.Family]int{subnet.IPv4: 20, subnet.IPv6: 40}[family]
+		if overhead == 0 {
+			header = 0
+		}
+		mtu = min(mtu, min(cmp.Or(o.Network.Backend.MTU, uplink.MTU), uplink.MTU)-header-overhead)
+	}
+	const leastIPv6 = 1280
+	if _, ok := o.Underlay[subnet.IPv6]; ok && mtu < leastIPv6 {
+		return 0, fmt.Errorf("pods would get an MTU of %d, and IPv6 needs %d; raise the uplink's MTU or Backend.MTU", mtu, leastIPv6)
+	}
+	return mtu, nil
 }

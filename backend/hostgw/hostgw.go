@@ -1,0 +1,51 @@
+// Package hostgw routes pod traffic straight to the other nodes, which must all be on one link.
+package hostgw
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+
+	"twill/backend"
+	"twill/backend/internal/routes"
+	"twill/subnet"
+)
+
+// Backend implements backend.Backend.
+type Backend struct {
+	mtu    int
+	routes *routes.Table
+}
+
+// New checks the options and changes nothing.
+func New(o backend.Options) (*Backend, error) {
+	for _, uplink := range o.Underlay {
+		if uplink.PublicIP != uplink.Addr {
+			return nil, fmt.Errorf("host-gw cannot cross NAT, and the public address %s is not that of %s (%s); use the vxlan backend",
+				uplink.PublicIP, uplink.Name, uplink.Addr)
+		}
+	}
+	mtu, err := o.PodMTU(0)
+	if err != nil {
+		return nil, err
+	}
+	return &Backend{mtu: mtu, routes: routes.New(o, routes.Direct)}, nil
+}
+
+// MTU returns the uplink's.
+func (b *Backend) MTU() int { return b.mtu }
+
+// Data returns nil: peers need only the node's address.
+func (*Backend) Data(subnet.Family) json.RawMessage { return nil }
+
+// Sync makes the kernel hold the routes to exactly these peers.
+func (b *Backend) Sync(_ subnet.Lease, peers []subnet.Block) error { return b.routes.Sync(peers) }
+
+// Update replaces the peers in gone by those in come.
+func (b *Backend) Update(gone, come []subnet.Block) error { return b.routes.Update(gone, come) }
+
+// Run waits for the context to end, since the kernel does the forwarding.
+func (*Backend) Run(ctx context.Context) error {
+	<-ctx.Done()
+	return nil
+}

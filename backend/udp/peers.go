@@ -1,0 +1,107 @@
+package udp
+
+import (
+	"net/netip"
+	"slices"
+	"sync"
+
+	"twill/internal/ipmath"
+	"twill/subnet"
+)
+
+// A peerTable finds the node for a packet in a time that does not depend on the number of nodes.
+type peerTable struct {
+	// mu is taken once for a batch of packets, not for each.
+	mu    sync.RWMutex
+	own   []netip.Prefix
+	nodes map[netip.Prefix]netip.Addr
+	// lengths holds every subnet length seen since the last replace, longest first: as a rule,
+	// one for each family.
+	lengths []int
+	// senders counts the subnets at each public address.
+	senders map[netip.Addr]int
+}
+
+func (t *peerTable) replace(own []netip.Prefix, peers []subnet.Block) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.own, t.nodes, t.lengths, t.senders = own, map[netip.Prefix]netip.Addr{}, nil, map[netip.Addr]int{}
+	for _, peer := range peers {
+		t.addLocked(peer)
+	}
+}
+
+func (t *peerTable) update(gone, come []subnet.Block) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, peer := range gone {
+		t.removeLocked(peer.Subnet)
+	}
+	for _, peer := range come {
+		t.addLocked(peer)
+	}
+}
+
+func (t *peerTable) addLocked(peer subnet.Block) {
+	t.removeLocked(peer.Subnet)
+	t.nodes[peer.Subnet] = peer.PublicIP
+	t.senders[peer.PublicIP]++
+	if !slices.Contains(t.lengths, peer.Subnet.Bits()) {
+		t.lengths = append(t.lengths, peer.Subnet.Bits())
+		slices.SortFunc(t.lengths, func(a, b int) int { return b - a })
+	}
+}
+
+func (t *peerTable) removeLocked(p netip.Prefix) {
+	if addr, ok := t.nodes[p]; ok {
+		delete(t.nodes, p)
+		if t.senders[addr]--; t.senders[addr] == 0 {
+			delete(t.senders, addr)
+		}
+	}
+}
+
+// nodeFor returns the public address of the node that a packet is for.
+func (t *peerTable) nodeFor(packet []byte) (netip.Addr, bool) {
+	dst, ok := destination(packet)
+	if !ok {
+		return netip.Addr{}, false
+	}
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for _, bits := range t.lengths {
+		if bits > dst.BitLen() {
+			continue
+		}
+		if node, ok := t.nodes[netip.PrefixFrom(dst, bits).Masked()]; ok {
+			return node, true
+		}
+	}
+	return netip.Addr{}, false
+}
+
+// admitted returns the subnets that a sender may send to: this node's, or none for a stranger.
+func (t *peerTable) admitted(sender netip.Addr) []netip.Prefix {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if t.senders[sender] == 0 {
+		return nil
+	}
+	return t.own
+}
+
+// isFor reports whether a packet's destination is in one of the subnets.
+func isFor(packet []byte, subnets []netip.Prefix) bool {
+	dst, ok := destination(packet)
+	return ok && ipmath.Within(subnets, dst)
+}
+
+func destination(packet []byte) (netip.Addr, bool) {
+	switch {
+	case len(packet) >= 20 && packet[0]>>4 == 4:
+		return netip.AddrFrom4([4]byte(packet[16:20])), true
+	case len(packet) >= 40 && packet[0]>>4 == 6:
+		return netip.AddrFrom16([16]byte(packet[24:40])), true
+	}
+	return netip.Addr{}, false
+}

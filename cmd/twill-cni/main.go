@@ -1,0 +1,14 @@
+// Command twill-cni is the CNI plugin that wires a pod to its node.
+package main
+
+import (
+	"os"
+
+	"twill/plugin"
+)
+
+func main() {
+	if !plugin.Run(os.Args[0]) {
+		os.Exit(1)
+	}
+}

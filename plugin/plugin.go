@@ -1,0 +1,96 @@
+// Package plugin is twill's CNI plugin. It runs once for each call and delegates nothing: it
+// makes the bridge and the veth pair, and assigns addresses from the subnet that the daemon holds.
+package plugin
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/cni/pkg/version"
+
+	"twill/internal/layout"
+	"twill/internal/pods"
+)
+
+// Run serves the CNI call in the process's environment and standard input, and reports whether it
+// succeeded. Under the program name "loopback" it stands in for the plugin of that name.
+func Run(program string) bool {
+	commands := skel.CNIFuncs{Add: add, Del: del, Check: check, GC: collect, Status: status}
+	if filepath.Base(program) == layout.CNILoopback {
+		commands = skel.CNIFuncs{Add: raiseLoopback}
+	}
+	failure := skel.PluginMainFuncsWithError(commands, version.PluginSupports(layout.CNIVersions()...), "twill's CNI plugin")
+	if failure == nil {
+		return true
+	}
+	if err := failure.Print(); err != nil {
+		fmt.Fprintln(os.Stderr, failure)
+	}
+	return false
+}
+
+// del needs neither the daemon nor the pod's namespace.
+func del(args *skel.CmdArgs) error {
+	c, err := parseConfig(args.StdinData)
+	if err != nil {
+		return err
+	}
+	a := attachment(args)
+	record, _ := pods.Load(c.paths(), a) // Without one there are no host ports.
+	removeForeignVeth(args, record)
+	if err := withBook(c.paths(), func(b *pods.Book) error { return b.Remove(a) }); err != nil {
+		return err
+	}
+	if len(record.HostPorts) > 0 {
+		nudgeDaemon(c.paths(), a)
+	}
+	return nil
+}
+
+// collect is GC.
+func collect(args *skel.CmdArgs) error {
+	c, err := parseConfig(args.StdinData)
+	if err != nil {
+		return err
+	}
+	var valid []pods.Attachment
+	for _, a := range append(c.ValidAttachments, c.Attachments...) {
+		valid = append(valid, pods.Attachment{ContainerID: a.ContainerID, IfName: a.IfName})
+	}
+	return withBook(c.paths(), func(b *pods.Book) error { return b.Keep(valid) })
+}
+
+// status says whether an ADD could be served.
+func status(args *skel.CmdArgs) error {
+	c, err := parseConfig(args.StdinData)
+	if err != nil {
+		return err
+	}
+	network, err := askNetwork(c.paths(), 0)
+	if err == nil {
+		err = withBook(c.paths(), func(b *pods.Book) error {
+			_, err := b.Choose(network.Subnets, nil)
+			return err
+		})
+	}
+	if err != nil {
+		return types.NewError(types.ErrPluginNotAvailable, "twill cannot start pods: "+err.Error(), "")
+	}
+	return nil
+}
+
+func attachment(args *skel.CmdArgs) pods.Attachment {
+	return pods.Attachment{ContainerID: args.ContainerID, IfName: args.IfName}
+}
+
+func withBook(p layout.Paths, use func(*pods.Book) error) error {
+	book, err := pods.Open(p)
+	if err != nil {
+		return types.NewError(types.ErrIOFailure, err.Error(), "")
+	}
+	defer book.Close()
+	return use(book)
+}

@@ -1,0 +1,78 @@
+package plugin
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"twill/internal/kernel"
+	"twill/internal/layout"
+	"twill/internal/localapi"
+	"twill/internal/pods"
+	"twill/subnet"
+)
+
+// result adds the pod to what earlier plugins in the list have reported. The interfaces are in the
+// bridge plugin's order, which others rely on.
+func (p *pod) result(c *config) (*current.Result, error) {
+	result := &current.Result{CNIVersion: current.ImplementedSpecVersion, DNS: c.DNS}
+	if c.PrevResult != nil {
+		var err error
+		if result, err = current.NewResultFromResult(c.PrevResult); err != nil {
+			return nil, fmt.Errorf("read prevResult: %w", err)
+		}
+	}
+	result.Interfaces = append(result.Interfaces,
+		&current.Interface{Name: layout.Bridge, Mac: p.bridge.Attrs().HardwareAddr.String(), Mtu: p.network.MTU},
+		&current.Interface{Name: p.Veth(), Mac: p.hostEnd.Attrs().HardwareAddr.String(), Mtu: p.network.MTU},
+		&current.Interface{Name: p.IfName, Mac: p.mac.String(), Mtu: p.network.MTU, Sandbox: p.Netns})
+	for i, s := range p.network.Subnets {
+		result.IPs = append(result.IPs, &current.IPConfig{
+			Interface: new(len(result.Interfaces) - 1),
+			Address:   *kernel.IPNet(netip.PrefixFrom(p.Addrs[i], s.Bits())),
+			Gateway:   subnet.Gateway(s).AsSlice(),
+		})
+	}
+	for _, r := range p.routes() {
+		result.Routes = append(result.Routes, &types.Route{Dst: *kernel.IPNet(r.dst), GW: r.gateway.AsSlice()})
+	}
+	return result, nil
+}
+
+// saveForFlannel leaves what flannel's plugin needs to delete the pod, should the node go back to
+// flannel. Without it that plugin frees nothing.
+func saveForFlannel(c *config, containerID string, network localapi.Network) error {
+	type (
+		addressRange struct {
+			Subnet netip.Prefix `json:"subnet"`
+		}
+		ipam struct {
+			Type    string           `json:"type"`
+			DataDir string           `json:"dataDir"`
+			Ranges  [][]addressRange `json:"ranges"`
+		}
+	)
+	saved := struct {
+		CNIVersion string `json:"cniVersion"`
+		Name       string `json:"name"`
+		Type       string `json:"type"`
+		IPAM       ipam   `json:"ipam"`
+	}{"0.3.1", layout.CNINetwork, "bridge", ipam{Type: "host-local", DataDir: filepath.Join(c.paths().CNIDataDir, "networks")}}
+	for _, s := range network.Subnets {
+		saved.IPAM.Ranges = append(saved.IPAM.Ranges, []addressRange{{s}})
+	}
+	data, err := json.Marshal(saved)
+	if err != nil {
+		return err
+	}
+	path := pods.FlannelFile(c.paths(), containerID)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	return os.WriteFile(path, data, 0o600)
+}

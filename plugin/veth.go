@@ -1,0 +1,170 @@
+package plugin
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/plugins/pkg/ns"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/bridge"
+	"twill/internal/ipmath"
+	"twill/internal/kernel"
+	"twill/internal/localapi"
+	"twill/internal/pods"
+	"twill/subnet"
+)
+
+// carrierWait bounds the wait for the kernel to notice a link's carrier, which it does in the
+// background, once a second at worst.
+const carrierWait = 5 * time.Second
+
+// A pod is one attachment while it is being made.
+type pod struct {
+	pods.Record
+	netns   ns.NetNS
+	network localapi.Network
+	mac     net.HardwareAddr
+
+	bridge, hostEnd netlink.Link
+}
+
+// makeVeth creates the pair with its far end already in the pod and named, in one step that a
+// kill cannot divide.
+func (p *pod) makeVeth() (err error) {
+	if p.bridge, err = bridge.Ensure(p.network.Subnets, p.network.MTU); err != nil {
+		return err
+	}
+	if p.mac == nil {
+		p.mac = kernel.RandomMAC()
+	}
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU, attrs.HardwareAddr = p.Veth(), p.network.MTU, kernel.RandomMAC()
+	veth := netlink.NewVeth(attrs)
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = p.IfName, p.mac, netlink.NsFd(p.netns.Fd())
+	p.hostEnd, err = kernel.AddLink(veth, "load the veth module")
+	if errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("the pod already has an interface named %s", p.IfName)
+	}
+	return err
+}
+
+// wire brings the pair into use, and returns once packets pass.
+func (p *pod) wire() error {
+	// A port needs no address, and each that has one adds routes and chatter.
+	_, _ = kernel.Sysctl("net/ipv6/conf/" + p.Veth() + "/disable_ipv6").Set(1)
+	if err := bridge.Attach(p.bridge, p.hostEnd); err != nil {
+		return err
+	}
+	if err := netlink.LinkSetUp(p.hostEnd); err != nil {
+		return fmt.Errorf("set %s up: %w", p.Veth(), err)
+	}
+	if err := p.netns.Do(func(ns.NetNS) error { return p.configure() }); err != nil {
+		return err
+	}
+	for _, addr := range p.Addrs {
+		// The node may remember the address's last holder. As a rule there is no such entry.
+		_ = netlink.NeighDel(&netlink.Neigh{LinkIndex: p.bridge.Attrs().Index, IP: addr.AsSlice()})
+	}
+	return errors.Join(awaitCarrier(p.hostEnd), awaitCarrier(p.bridge))
+}
+
+// configure runs in the pod's namespace.
+func (p *pod) configure() error {
+	link, err := netlink.LinkByName(p.IfName)
+	if err != nil {
+		return fmt.Errorf("find %s in the pod: %w", p.IfName, err)
+	}
+	// Announcing the address corrects other pods that remember its last holder. It is a courtesy,
+	// and IPv6 may be absent; but some runtimes turn it off in a new namespace.
+	_, _ = kernel.Sysctl("net/ipv4/conf/" + p.IfName + "/arp_notify").Set(1)
+	for i, addr := range p.Addrs {
+		if addr.Is6() {
+			for setting, value := range map[string]int{"disable_ipv6": 0, "accept_dad": 0, "accept_ra": 0, "ndisc_notify": 1} {
+				_, _ = kernel.Sysctl("net/ipv6/conf/" + p.IfName + "/" + setting).Set(value)
+			}
+		}
+		if err := kernel.AddAddress(link, netip.PrefixFrom(addr, p.network.Subnets[i].Bits())); err != nil {
+			return err
+		}
+	}
+	if err := netlink.LinkSetUp(link); err != nil {
+		return fmt.Errorf("set %s up in the pod: %w", p.IfName, err)
+	}
+	for _, r := range p.routes() {
+		err := netlink.RouteAdd(&netlink.Route{LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(r.dst), Gw: r.gateway.AsSlice()})
+		// A pod's first interface keeps its routes when it is given a second.
+		if err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("add the pod's route to %s: %w", r.dst, err)
+		}
+	}
+	return awaitCarrier(link)
+}
+
+type route struct {
+	dst     netip.Prefix
+	gateway netip.Addr
+}
+
+func (p *pod) routes() []route {
+	var routes []route
+	for i, s := range p.network.Subnets {
+		gateway := subnet.Gateway(s)
+		routes = append(routes, route{p.network.Networks[i], gateway}, route{ipmath.Default(gateway), gateway})
+	}
+	return routes
+}
+
+func awaitCarrier(link netlink.Link) error {
+	for deadline := time.Now().Add(carrierWait); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		now, err := netlink.LinkByIndex(link.Attrs().Index)
+		if err != nil {
+			return fmt.Errorf("look up %s: %w", link.Attrs().Name, err)
+		}
+		if now.Attrs().RawFlags&unix.IFF_RUNNING != 0 {
+			return nil
+		}
+	}
+	return fmt.Errorf("%s has no carrier after %s", link.Attrs().Name, carrierWait)
+}
+
+// markFinished names the pod in the veth's alias, where `ip link` shows it. A veth without one is
+// that of an ADD that was killed.
+func (p *pod) markFinished() error {
+	const longestAlias = 255
+	quoted := strconv.QuoteToASCII(p.Title())
+	if err := netlink.LinkSetAlias(p.hostEnd, quoted[1:min(len(quoted)-1, longestAlias)]); err != nil {
+		return fmt.Errorf("name %s: %w", p.Veth(), err)
+	}
+	return nil
+}
+
+// removeForeignVeth deletes the link of a pod that flannel's plugin made, which has no record and
+// can only be found from inside. If the namespace is gone, so is the link.
+func removeForeignVeth(args *skel.CmdArgs, record pods.Record) {
+	if record.ContainerID != "" || args.Netns == "" {
+		return
+	}
+	ports, _ := bridge.Ports()
+	netns, err := openPodNamespace(args.Netns)
+	if err != nil {
+		return
+	}
+	defer netns.Close()
+	_ = netns.Do(func(ns.NetNS) error {
+		link, err := netlink.LinkByName(args.IfName)
+		for _, port := range ports {
+			// A port with our alias is another container's, whose ADD came first in this namespace.
+			if err == nil && port.Attrs().Alias == "" && port.Attrs().Index == link.Attrs().ParentIndex && port.Attrs().ParentIndex == link.Attrs().Index {
+				return netlink.LinkDel(link)
+			}
+		}
+		return err
+	})
+}
