@@ -18,6 +18,16 @@ const (
 // Number returns the protocol's number in an IP header.
 func (p Protocol) Number() uint8 { return [...]uint8{TCP: 6, UDP: 17, SCTP: 132}[p] }
 
+// ProtocolOf returns the protocol with a number in an IP header, if a port may have it.
+func ProtocolOf(number uint8) (Protocol, bool) {
+	for _, p := range [...]Protocol{TCP, UDP, SCTP} {
+		if p.Number() == number {
+			return p, true
+		}
+	}
+	return 0, false
+}
+
 // Policy says which nodes' endpoints may serve a frontend.
 type Policy uint8
 
@@ -80,7 +90,20 @@ const (
 	TwoChoices
 )
 
+// Kind says why a frontend exists.
+type Kind uint8
+
+// The kinds of frontend.
+const (
+	ClusterIP Kind = iota
+	NodePort
+	ExternalIP
+	LoadBalancer
+	HostPort
+)
+
 var (
+	kinds       = enum[Kind]{"kind", []string{"cluster-ip", "node-port", "external-ip", "load-balancer", "host-port"}}
 	protocols   = enum[Protocol]{"protocol", []string{"tcp", "udp", "sctp"}}
 	policies    = enum[Policy]{"traffic policy", []string{"cluster", "local"}}
 	states      = enum[State]{"endpoint state", []string{"ready", "draining", "unready", "terminating"}}
@@ -90,11 +113,15 @@ var (
 	}}
 )
 
+func (k Kind) String() string       { return kinds.name(k) }
 func (p Protocol) String() string   { return protocols.name(p) }
 func (p Policy) String() string     { return policies.name(p) }
 func (s State) String() string      { return states.name(s) }
 func (p Preference) String() string { return preferences.name(p) }
 func (s Scheduler) String() string  { return schedulers.name(s) }
+
+// MarshalText returns the kind's name.
+func (k Kind) MarshalText() ([]byte, error) { return []byte(k.String()), nil }
 
 // MarshalText returns the protocol's name.
 func (p Protocol) MarshalText() ([]byte, error) { return []byte(p.String()), nil }
@@ -110,6 +137,9 @@ func (p Preference) MarshalText() ([]byte, error) { return []byte(p.String()), n
 
 // MarshalText returns the scheduler's name.
 func (s Scheduler) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+
+// UnmarshalText reads a kind's name in any letter case.
+func (k *Kind) UnmarshalText(text []byte) error { return kinds.parse(k, text) }
 
 // UnmarshalText reads a protocol's name in any letter case.
 func (p *Protocol) UnmarshalText(text []byte) error { return protocols.parse(p, text) }

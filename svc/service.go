@@ -42,7 +42,7 @@ type Service struct {
 }
 
 // ID returns the service's name within the cluster.
-func (s Service) ID() ID {
+func (s *Service) ID() ID {
 	if s.Namespace == "" {
 		return ID(s.Name)
 	}
@@ -83,6 +83,19 @@ type EndpointPort struct {
 	Name     string   `json:"name,omitempty"`
 	Protocol Protocol `json:"protocol"`
 	Port     uint16   `json:"port"`
+}
+
+// A Draft is a service on its way into a store, which allocates what it leaves open. A service
+// that already exists keeps what it was given before.
+type Draft struct {
+	// Service may have an unspecified cluster IP, which asks for one of that family. With none at
+	// all it gets one in every service network, or in the first if SingleStack is set.
+	Service     Service
+	SingleStack bool
+	// NodePorts asks for a node port for each port that has none.
+	NodePorts bool
+	// HealthCheck asks for a health-check node port, if there is none.
+	HealthCheck bool
 }
 
 // An Update is news of a cluster's services. Its receiver keeps the values and never changes them.

@@ -67,9 +67,13 @@ func (d *device) change(have, want entries) error {
 		return nil
 	}
 	return errors.Join(
-		plan.Each(forwarding.Put, func(m mac, a netip.Addr) error { return write(netlink.NeighSet, unix.AF_BRIDGE, netlink.NTF_SELF, a, m) }),
+		plan.Each(forwarding.Put, func(m mac, a netip.Addr) error {
+			return write(netlink.NeighSet, unix.AF_BRIDGE, netlink.NTF_SELF, a, m)
+		}),
 		plan.Each(neighbours.Put, func(a netip.Addr, m mac) error { return write(netlink.NeighSet, 0, 0, a, m) }),
 		plan.Each(neighbours.Delete, func(a netip.Addr, m mac) error { return write(netlink.NeighDel, 0, 0, a, m) }),
-		plan.Each(forwarding.Delete, func(m mac, a netip.Addr) error { return write(netlink.NeighDel, unix.AF_BRIDGE, netlink.NTF_SELF, a, m) }),
+		plan.Each(forwarding.Delete, func(m mac, a netip.Addr) error {
+			return write(netlink.NeighDel, unix.AF_BRIDGE, netlink.NTF_SELF, a, m)
+		}),
 	)
 }

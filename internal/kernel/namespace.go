@@ -7,6 +7,9 @@ import (
 	"github.com/vishvananda/netlink"
 )
 
+// LoopbackIndex is the index of the loopback device in every namespace.
+const LoopbackIndex = 1
+
 // IsOwnNamespace reports whether a path is the calling thread's network namespace.
 func IsOwnNamespace(path string) (bool, error) {
 	own, err := os.Stat("/proc/thread-self/ns/net")
@@ -19,8 +22,7 @@ func IsOwnNamespace(path string) (bool, error) {
 
 // RaiseLoopback sets the loopback device up.
 func RaiseLoopback() error {
-	const index = 1 // in every namespace
-	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}); err != nil {
+	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: LoopbackIndex}}); err != nil {
 		return fmt.Errorf("set lo up: %w", err)
 	}
 	return nil

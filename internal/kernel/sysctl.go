@@ -35,3 +35,19 @@ func (s Sysctl) Set(value int) (changed bool, err error) {
 	}
 	return true, nil
 }
+
+// Raise writes the setting only if it is lower than value.
+func (s Sysctl) Raise(value int) (changed bool, err error) {
+	if have, err := s.Get(); err != nil || have >= value {
+		return false, err
+	}
+	return s.Set(value)
+}
+
+// AtLeast reports whether the kernel is of a version or later. It is for what no probe can show.
+func AtLeast(major, minor int) bool {
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
+	var have [2]int
+	_, _ = fmt.Sscanf(string(release), "%d.%d", &have[0], &have[1]) // An unreadable version counts as old.
+	return have[0] > major || have[0] == major && have[1] >= minor
+}

@@ -80,7 +80,7 @@ func (b *Book) Remove(a Attachment) error {
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("free the addresses of %s: %w", a.ContainerID, err)
 	}
-	return errors.Join(ignoreMissing(os.Remove(FlannelFile(b.paths, a.ContainerID))), ignoreMissing(os.Remove(recordPath(b.paths, a.Veth()))))
+	return statefile.Remove(FlannelFile(b.paths, a.ContainerID), recordPath(b.paths, a.Veth()))
 }
 
 // FlannelFile returns where flannel's plugin looks for what it needs to delete a container's pod.
@@ -149,7 +149,7 @@ func (b *Book) Keep(valid []Attachment) error {
 		}) {
 			errs = append(errs, os.Remove(b.addressFile(addr)))
 			if holder.ContainerID != "" {
-				errs = append(errs, ignoreMissing(os.Remove(FlannelFile(b.paths, holder.ContainerID))))
+				errs = append(errs, statefile.Remove(FlannelFile(b.paths, holder.ContainerID)))
 			}
 		}
 	}
@@ -181,4 +181,18 @@ func (b *Book) holders() (map[netip.Addr]Attachment, error) {
 		}
 	}
 	return holders, err
+}
+
+// Erase removes every pod, and then the book itself.
+func Erase(p layout.Paths) error {
+	b, err := Open(p)
+	if err != nil {
+		return err
+	}
+	defer b.Close()
+	if err := b.Keep(nil); err != nil {
+		return err
+	}
+	_ = os.Remove(filepath.Dir(FlannelFile(p, "any"))) // Unless flannel's plugin has files there.
+	return errors.Join(os.RemoveAll(b.dir), os.RemoveAll(recordDir(p)))
 }

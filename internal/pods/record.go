@@ -70,7 +70,9 @@ func recordDir(p layout.Paths) string { return filepath.Join(p.StateDir, "pods")
 func recordPath(p layout.Paths, veth string) string { return filepath.Join(recordDir(p), veth+".json") }
 
 // Load reads one attachment's record. A missing one gives fs.ErrNotExist.
-func Load(p layout.Paths, a Attachment) (Record, error) { return recordFormat.Load(recordPath(p, a.Veth())) }
+func Load(p layout.Paths, a Attachment) (Record, error) {
+	return recordFormat.Load(recordPath(p, a.Veth()))
+}
 
 // Running returns the records of the pods whose veths exist, oldest first, with an error for
 // those that cannot be read. It needs no lock.

@@ -26,6 +26,23 @@ func Write(path string, data []byte, mode fs.FileMode) (changed bool, err error)
 	return true, nil
 }
 
+// Exists reports whether anything is at a path.
+func Exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// Remove deletes files and empty folders. One that is already gone is no error.
+func Remove(paths ...string) error {
+	var errs []error
+	for _, path := range paths {
+		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
+}
+
 func holds(path string, data []byte, mode fs.FileMode) bool {
 	info, err := os.Stat(path)
 	if err != nil || info.Size() != int64(len(data)) || info.Mode().Perm() != mode {

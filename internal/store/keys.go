@@ -21,8 +21,9 @@ func (k Keys) Nodes() string { return string(k) + "/twill/nodes/" }
 // Owners holds the id of each subnet's owner, so that a transaction can claim a subnet.
 func (k Keys) Owners() string { return string(k) + "/twill/owners/" }
 
-// Reserved holds the service that has each cluster IP and node port, for the same reason.
-func (k Keys) Reserved() string { return string(k) + "/twill/reserved/" }
+// Allocation is rewritten with each change to the services' cluster IPs and node ports, so that a
+// transaction can tell that there has been none.
+func (k Keys) Allocation() string { return string(k) + "/twill/allocation" }
 
 // Services holds each service, by its id.
 func (k Keys) Services() string { return string(k) + "/twill/services/" }

@@ -64,7 +64,16 @@ func (s *Store) Mirror(ctx context.Context, span Span, apply func(Change), repor
 		if err == nil {
 			apply(Change{Full: true, Put: kvs})
 			report(nil)
-			err = s.Watch(ctx, span, revision, func(c Change) error { apply(c); return nil })
+			err = s.Watch(ctx, span, revision, func(c Change) error {
+				// Deleting the whole prefix is a wipe too.
+				if len(c.Deleted) > 0 {
+					if _, _, err := s.List(ctx, Key(s.Keys.Config())); err != nil {
+						return err
+					}
+				}
+				apply(c)
+				return nil
+			})
 		}
 		if ctx.Err() == nil && !errors.Is(err, rpctypes.ErrCompacted) {
 			report(err)

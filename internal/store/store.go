@@ -185,8 +185,13 @@ func (s *Store) Explain(err error) error {
 	case errors.Is(err, rpctypes.ErrNoSpace):
 		remedy = "compact and defragment etcd, then disarm its alarm"
 	}
-	return fmt.Errorf("etcd at %s: %w; %s", strings.Join(s.config.Endpoints, ","), err, remedy)
+	return Failure{fmt.Errorf("etcd at %s: %w; %s", strings.Join(s.config.Endpoints, ","), err, remedy)}
 }
+
+// A Failure is a request that the store did not serve, as opposed to an unwelcome answer.
+type Failure struct{ error }
+
+func (f Failure) Unwrap() error { return f.error }
 
 // Close ends the connection.
 func (s *Store) Close() {

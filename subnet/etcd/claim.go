@@ -190,7 +190,9 @@ func (h *Holding) Hold(ctx context.Context, renewAfter time.Duration) error {
 	g, holding := errgroup.WithContext(holding)
 	spans := []store.Span{store.Key(s.Keys.Nodes() + string(h.Lease.ID)), store.Folder(s.Keys.Leases() + subnetName(h.Lease.Key()))}
 	for _, span := range spans {
-		g.Go(func() error { return s.Watch(holding, span, h.revision, func(store.Change) error { return errDisturbed }) })
+		g.Go(func() error {
+			return s.Watch(holding, span, h.revision, func(store.Change) error { return errDisturbed })
+		})
 	}
 	g.Go(func() error {
 		answers, err := client.KeepAlive(holding, h.live)

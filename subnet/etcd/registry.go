@@ -69,17 +69,10 @@ func fits(config subnet.Config, l subnet.Lease) error {
 // hears why there is no current one, and nil once there is.
 func (r *Registry) WatchConfig(ctx context.Context, apply func(text []byte), report func(error)) {
 	r.store.Mirror(ctx, store.Key(r.store.Keys.Config()), func(c store.Change) {
-		if len(c.Put) == 0 {
-			report(store.ErrNoConfig)
-			return
+		for _, kv := range c.Put {
+			apply(kv.Value)
 		}
-		report(nil)
-		apply(c.Put[0].Value)
-	}, func(err error) {
-		if err != nil {
-			report(err)
-		}
-	})
+	}, report)
 }
 
 // Leases returns every lease in force, lowest first.

@@ -1,0 +1,144 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"twill/internal/localapi"
+	"twill/internal/pods"
+	"twill/internal/statefile"
+)
+
+// listen serves the local API and the health ports, until the returned function is called.
+func (d *Daemon) listen() (stop func(), err error) {
+	var (
+		servers []*http.Server
+		serving sync.WaitGroup
+	)
+	stop = func() {
+		for _, s := range servers {
+			_ = s.Close() // It reports only a listener that was closed already.
+		}
+		serving.Wait()
+	}
+	serve := func(l net.Listener, h http.Handler) {
+		s := &http.Server{Handler: h, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute}
+		servers = append(servers, s)
+		serving.Go(func() { _ = s.Serve(l) }) // It ends when it is closed.
+	}
+	for _, port := range []struct {
+		flag    string
+		addr    netip.AddrPort
+		handler http.Handler
+	}{
+		{"--healthz-port", d.config.Health, d.healthHandler()},
+		{"--healthz-bind-address", d.config.ProxyHealth, d.proxyHandler()},
+		{"--metrics-bind-address", d.config.ProxyMode, d.proxyHandler()},
+	} {
+		if !port.addr.IsValid() {
+			continue
+		}
+		l, err := net.Listen("tcp", port.addr.String())
+		if err != nil {
+			stop()
+			return nil, fmt.Errorf("%s: %w; stop what listens there, or choose another port", port.flag, err)
+		}
+		serve(l, port.handler)
+	}
+	l, err := listenPrivately(d.config.Paths.RunDir, d.config.Paths.Socket())
+	if err != nil {
+		stop()
+		return nil, fmt.Errorf("open the local API: %w", err)
+	}
+	serve(l, d.localHandler())
+	return stop, nil
+}
+
+// listenPrivately opens a socket that only its owner may use. It hands out the store's password.
+func listenPrivately(dir, path string) (net.Listener, error) {
+	if conn, err := net.Dial("unix", path); err == nil {
+		return nil, errors.Join(fmt.Errorf("another twill daemon listens on %s; stop it first", path), conn.Close())
+	}
+	if err := errors.Join(os.MkdirAll(dir, 0o700), statefile.Remove(path)); err != nil {
+		return nil, err
+	}
+	// On Linux, the file takes the mode that the socket has before it is bound.
+	config := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) (err error) {
+		return errors.Join(c.Control(func(fd uintptr) { err = syscall.Fchmod(int(fd), 0o600) }), err)
+	}}
+	return config.Listen(context.Background(), "unix", path)
+}
+
+func reply[T any](w http.ResponseWriter, status int, body T) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // The caller may have gone.
+}
+
+func (d *Daemon) localHandler() http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET "+localapi.PathStatus, func(w http.ResponseWriter, r *http.Request) { reply(w, http.StatusOK, d.status(r.Context())) })
+	mux.HandleFunc("GET "+localapi.PathStore, func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, d.config.Store) })
+	mux.HandleFunc("GET "+localapi.PathNetwork, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
+		reply(w, http.StatusOK, localapi.Network{
+			Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(), Masquerade: d.config.Masquerade,
+		})
+	}))
+	mux.HandleFunc("GET "+localapi.PathHostPorts+"{veth}", d.whenReady(func(s *session, w http.ResponseWriter, r *http.Request) {
+		if err := s.router.AwaitHostPorts(r.Context(), r.PathValue("veth")); err != nil {
+			reply(w, http.StatusConflict, localapi.Error{Reason: err.Error()})
+			return
+		}
+		reply(w, http.StatusOK, struct{}{})
+	}))
+	return mux
+}
+
+func (d *Daemon) whenReady(handle func(*session, http.ResponseWriter, *http.Request)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		switch why, s := d.health.unready(), d.session.Load(); {
+		case why != nil:
+			reply(w, http.StatusServiceUnavailable, why)
+		case s == nil:
+			reply(w, http.StatusServiceUnavailable, localapi.Error{Reason: "the daemon is starting afresh", Starting: true})
+		default:
+			handle(s, w, r)
+		}
+	}
+}
+
+func (d *Daemon) status(ctx context.Context) localapi.Status {
+	status := localapi.Status{
+		Node: d.config.NodeName, ID: string(d.state.id), Version: d.config.Version, Started: d.started, Problems: d.health.problems(),
+	}
+	why := d.health.unready()
+	if why != nil && why.Starting {
+		status.Problems = append(status.Problems, localapi.Problem{Part: string(partNode), Message: why.Reason, Blocking: true})
+	}
+	running, _ := pods.Running(d.config.Paths) // The router reports the records that cannot be read.
+	s := d.session.Load()
+	if status.Ready, status.Pods = why == nil && s != nil, len(running); s == nil {
+		return status
+	}
+	status.Backend, status.Engine = string(s.network.Backend.Type), string(s.router.Engine())
+	status.Subnets, status.MTU, status.Peers = s.lease.Subnets(), s.transport.MTU(), int(s.peerCount.Load())
+	for _, r := range s.network.Ranges {
+		uplink := s.underlay[r.Family()]
+		status.Uplinks = append(status.Uplinks, localapi.Uplink{Interface: uplink.Name, Address: uplink.Addr, PublicIP: uplink.PublicIP})
+	}
+	summary := s.router.Summary(ctx)
+	status.Services, status.Frontends = summary.Services, summary.Frontends
+	for _, notice := range summary.Notices {
+		status.Problems = append(status.Problems, localapi.Problem{Part: string(partServices), Message: notice})
+	}
+	return status
+}

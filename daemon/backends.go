@@ -1,0 +1,38 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"twill/backend"
+	"twill/backend/hostgw"
+	"twill/backend/udp"
+	"twill/backend/vxlan"
+	"twill/internal/kernel"
+	"twill/internal/layout"
+	"twill/subnet"
+)
+
+func newBackend(o backend.Options) (backend.Backend, error) {
+	switch o.Network.Backend.Type {
+	case subnet.VXLAN:
+		return vxlan.New(o)
+	case subnet.HostGW:
+		return hostgw.New(o)
+	case subnet.UDP:
+		return udp.New(o)
+	}
+	return nil, fmt.Errorf("there is no backend %q", o.Network.Backend.Type)
+}
+
+// removeTunnels deletes the devices that the node had and a network no longer needs.
+func removeTunnels(had []string, network subnet.Config) error {
+	var errs []error
+	for _, name := range had {
+		if !slices.Contains(layout.Tunnels(network), name) {
+			errs = append(errs, kernel.DeleteLink(name))
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,109 @@
+package daemon
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"regexp"
+	"strings"
+	"time"
+
+	"twill/daemon/internal/routing"
+	"twill/internal/firewall"
+	"twill/internal/layout"
+	"twill/internal/store"
+	"twill/subnet/etcd"
+)
+
+// Config is how one node runs. Start from DefaultConfig, since fields may be added.
+type Config struct {
+	NodeName string
+	Version  string
+	Log      *slog.Logger
+	Paths    layout.Paths
+	Store    store.Settings
+
+	// LeaseTTL is the life of the lease key, which is renewed RenewMargin before its end.
+	LeaseTTL, RenewMargin time.Duration
+
+	// Interfaces, InterfacePatterns and CanReach choose the uplink, and are tried in this order.
+	Interfaces        []string
+	InterfacePatterns []*regexp.Regexp
+	CanReach          netip.Addr
+	// PublicIP and PublicIPv6 are what peers are told, if that is not the uplink's address.
+	PublicIP, PublicIPv6 netip.Addr
+
+	Masquerade       bool
+	MasqueradeExcept []netip.Prefix
+	FullyRandom      bool
+	MarkMask         uint32
+	// ConntrackPerCore raises the machine's limit on tracked connections. Zero leaves it alone.
+	ConntrackPerCore int
+	Routing          routing.Settings
+
+	// Plugin is the CNI binary to install. The default is the one beside the running program.
+	Plugin string
+	// ChainedPlugins are the JSON objects that follow ours in the CNI network list.
+	ChainedPlugins []string
+
+	// Health, if valid, serves /healthz and /readyz as flanneld does. ProxyHealth and ProxyMode
+	// serve kube-proxy's /healthz and /livez, and its /proxyMode.
+	Health, ProxyHealth, ProxyMode netip.AddrPort
+}
+
+// DefaultConfig returns the settings of a node that is given no flags.
+func DefaultConfig() Config {
+	host, _ := os.Hostname() // Without one, New asks for a name.
+	return Config{
+		NodeName: strings.ToLower(host), Log: slog.New(slog.DiscardHandler), Paths: layout.Default(), Store: store.DefaultSettings(),
+		LeaseTTL: etcd.LeaseTTL, RenewMargin: time.Hour,
+		FullyRandom: true, MarkMask: firewall.DefaultMarkMask, ConntrackPerCore: 32768,
+		Routing: routing.Settings{Engine: routing.Auto, DrainTimeout: 15 * time.Minute, ForwardRules: true},
+	}
+}
+
+func (c *Config) check() error {
+	const longestSocketPath = 107
+	_, badMask := firewall.MarksIn(c.MarkMask)
+	for _, fault := range []struct {
+		found bool
+		text  string
+	}{
+		{c.NodeName == "" || len(c.NodeName) > 253, "--node-name must have 1 to 253 characters"},
+		{c.LeaseTTL < 5*time.Second, "--subnet-lease-ttl must be at least 5s"},
+		{c.RenewMargin < time.Minute || c.RenewMargin >= 24*time.Hour, "--subnet-lease-renew-margin must be from 1 to 1439 minutes"},
+		{c.PublicIP.Is6(), "--public-ip must be an IPv4 address; the other family has --public-ipv6"},
+		{c.PublicIPv6.Is4() || c.PublicIPv6.Is4In6(), "--public-ipv6 must be an IPv6 address"},
+		{badMask != nil, fmt.Sprint("--mark-mask: ", badMask)},
+		{c.ConntrackPerCore < 0, "--conntrack-max-per-core must not be negative"},
+		{c.Routing.DrainTimeout < 0, "--drain-timeout must not be negative"},
+		{len(c.Paths.Socket()) > longestSocketPath, "--run-dir is too long for the path of a socket; choose a shorter one"},
+	} {
+		if fault.found {
+			return errors.New(fault.text)
+		}
+	}
+	for _, text := range c.ChainedPlugins {
+		if pluginType(text) == "" {
+			return fmt.Errorf(`--cni-chain: %q is not a JSON object with a type, such as {"type":"bandwidth"}`, text)
+		}
+	}
+	return nil
+}
+
+func pluginType(entry string) string {
+	var fields struct{ Type string }
+	_ = json.Unmarshal([]byte(entry), &fields) // What is not JSON has no type.
+	return fields.Type
+}
+
+// renewAfter returns how long a lease is held before it is claimed again.
+func (c *Config) renewAfter() time.Duration {
+	if c.RenewMargin >= c.LeaseTTL {
+		return c.LeaseTTL / 2
+	}
+	return c.LeaseTTL - c.RenewMargin
+}

@@ -1,0 +1,144 @@
+// Package daemon runs one node: it holds the node's subnet, keeps the routes to its peers and
+// services in the kernel, and tells the CNI plugin and the operator how things stand.
+//
+// Whatever goes wrong after the start is reported and tried again; the daemon does not exit for it.
+// Exit removes nothing, so the traffic that the kernel carries goes on.
+package daemon
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"twill/internal/retry"
+	"twill/internal/store"
+	"twill/subnet"
+	"twill/subnet/etcd"
+)
+
+// storePatience is how long a node waits for a silent store before it goes on from its saved state.
+const storePatience = 2 * time.Second
+
+// errRestart ends a session whose premises have changed, so that another starts at once.
+var errRestart = errors.New("starting afresh")
+
+// A Daemon is one node.
+type Daemon struct {
+	config   Config
+	store    *store.Store
+	registry *etcd.Registry
+	health   *health
+	started  time.Time
+	state    *state
+
+	// network holds the network config in force, and networkChanged announces another.
+	network        atomic.Pointer[subnet.Config]
+	networkChanged signal
+	// session is the one that is serving, or nil.
+	session atomic.Pointer[session]
+}
+
+// New checks the config and changes nothing.
+func New(c Config) (*Daemon, error) {
+	if err := c.check(); err != nil {
+		return nil, err
+	}
+	s, err := store.Open(c.Store)
+	if err != nil {
+		return nil, err
+	}
+	return &Daemon{config: c, store: s, registry: etcd.New(s), health: newHealth(c.Log), networkChanged: newSignal()}, nil
+}
+
+// Run runs the node until the context ends. It fails only if it cannot start.
+func (d *Daemon) Run(ctx context.Context) (err error) {
+	defer d.store.Close()
+	if d.state, err = openState(d.config.Paths); err != nil {
+		return err
+	}
+	defer d.state.close()
+	d.started = time.Now()
+	stopServing, err := d.listen()
+	if err != nil {
+		return err
+	}
+	defer stopServing()
+	d.config.Log.Info("twill started", "version", d.config.Version, "node", d.config.NodeName, "id", d.state.id)
+
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	wg.Go(func() { d.followNetwork(ctx) })
+	select {
+	case <-ctx.Done():
+	case <-d.networkChanged:
+	}
+	retry.Forever(ctx, func() {
+		switch err := d.serve(ctx, *d.network.Load()); {
+		case errors.Is(err, errRestart):
+			d.config.Log.Info("the node's set-up has changed", "cause", err)
+		case ctx.Err() == nil:
+			d.health.set(partNode, err)
+		}
+	})
+	return nil
+}
+
+// followNetwork keeps the network config current. The last good one stays in force when the
+// store's is invalid, missing or out of reach.
+func (d *Daemon) followNetwork(ctx context.Context) {
+	var mu sync.Mutex
+	adopt := func(text []byte) error {
+		network, err := subnet.ParseConfig(text)
+		if err != nil {
+			return fmt.Errorf("the network config is invalid: %w; correct it with `twill network set`", err)
+		}
+		if old := d.network.Swap(&network); !reflect.DeepEqual(old, &network) {
+			d.networkChanged.raise()
+		}
+		return nil
+	}
+	report := func(err error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if saved := d.state.get().Network; err != nil && d.network.Load() == nil && adopt(saved) == nil {
+			d.config.Log.Info("using the saved network config until the store has a good one")
+		}
+		if d.network.Load() == nil {
+			d.health.set(partNode, err)
+		} else {
+			d.health.set(partStore, err)
+		}
+	}
+	silence := time.AfterFunc(storePatience, func() { report(errors.New("waiting for etcd to answer")) })
+	defer silence.Stop()
+	var invalid error
+	d.registry.WatchConfig(ctx, func(text []byte) {
+		silence.Stop()
+		mu.Lock()
+		if invalid = adopt(text); invalid == nil {
+			d.state.update(d.health, func(s *savedState) { s.Network = bytes.Clone(text) })
+		}
+		mu.Unlock()
+		report(invalid)
+	}, func(err error) {
+		silence.Stop()
+		report(errors.Join(err, invalid))
+	})
+}
+
+// A signal wakes a loop. Raising it again before the loop has looked adds nothing.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}

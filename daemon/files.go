@@ -1,0 +1,154 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/invoke"
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+
+	"twill/internal/layout"
+	"twill/internal/statefile"
+	"twill/subnet"
+)
+
+// keepFiles writes the files that tell a runtime that it may start pods, once that is so.
+func (s *session) keepFiles(ctx context.Context) {
+	ticker := time.NewTicker(resyncInterval / 4)
+	defer ticker.Stop()
+	for written := false; ; {
+		p := s.config.Paths
+		intact := written && statefile.Exists(p.PluginBinary()) && statefile.Exists(p.Conflist()) && statefile.Exists(p.SubnetFile)
+		if !intact && s.health.unready(partFiles) == nil {
+			// By now the firewall has had the kernel load conntrack.
+			s.health.set(partConntrack, tuneConntrack(s.config.ConntrackPerCore))
+			err := s.writeFiles(ctx)
+			if s.health.set(partFiles, err); err == nil && !written {
+				s.config.Log.Info("ready", "subnets", s.lease.Subnets(), "backend", s.network.Backend.Type, "engine", s.router.Engine(), "mtu", s.transport.MTU())
+				_, _ = systemd.SdNotify(false, systemd.SdNotifyReady) // If systemd does not hear, it says so itself.
+			}
+			if written = err == nil; !written {
+				drain(s.health.changed)
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-s.health.changed:
+		case <-ticker.C:
+		}
+	}
+}
+
+// drain keeps a loop from being woken by its own word.
+func drain(s signal) {
+	select {
+	case <-s:
+	default:
+	}
+}
+
+func (s *session) writeFiles(ctx context.Context) error {
+	p := s.config.Paths
+	if _, err := statefile.Write(p.SubnetFile, subnetFile(s.network, s.lease, s.transport.MTU(), s.config.Masquerade), 0o644); err != nil {
+		return err
+	}
+	if err := installPlugin(s.config.Plugin, p); err != nil {
+		return err
+	}
+	list, err := conflist(ctx, p, s.config.ChainedPlugins)
+	if err == nil {
+		_, err = statefile.Write(p.Conflist(), list, 0o644)
+	}
+	return err
+}
+
+func installPlugin(source string, p layout.Paths) error {
+	if source == "" {
+		program, _ := os.Executable() // Without it, the read below fails.
+		if source = filepath.Join(filepath.Dir(program), layout.CNIPlugin); !statefile.Exists(source) && statefile.Exists(p.PluginBinary()) {
+			source = p.PluginBinary()
+		}
+	}
+	binary, err := os.ReadFile(source)
+	if err != nil {
+		return fmt.Errorf("find the CNI binary: %w; put %s beside twill, or name it with --cni-plugin", err, layout.CNIPlugin)
+	}
+	if _, err := statefile.Write(p.PluginBinary(), binary, 0o755); err != nil {
+		return err
+	}
+	if link := loopbackPlugin(p); !statefile.Exists(link) {
+		return os.Symlink(layout.CNIPlugin, link)
+	}
+	return nil
+}
+
+func loopbackPlugin(p layout.Paths) string { return filepath.Join(p.CNIBinDir, layout.CNILoopback) }
+
+// conflist returns the CNI network list. A runtime takes the latest of cniVersions that it knows,
+// so those are only the ones that every chained plugin speaks.
+func conflist(ctx context.Context, p layout.Paths, chained []string) ([]byte, error) {
+	ours, err := json.Marshal(struct {
+		Type         string          `json:"type"`
+		Capabilities map[string]bool `json:"capabilities"`
+		layout.PluginDirs
+	}{layout.CNIPlugin, map[string]bool{"ips": true, "mac": true, "portMappings": true}, layout.PluginDirs{RunDir: p.RunDir, StateDir: p.StateDir, DataDir: p.CNIDataDir}})
+	if err != nil {
+		return nil, err
+	}
+	plugins, versions := []json.RawMessage{ours}, layout.CNIVersions()
+	for _, entry := range chained {
+		name := pluginType(entry)
+		info, err := invoke.GetVersionInfo(ctx, filepath.Join(p.CNIBinDir, filepath.Base(name)), nil)
+		if err != nil {
+			return nil, fmt.Errorf("run the chained plugin %q: %w; install it in %s", name, err, p.CNIBinDir)
+		}
+		if versions = slices.DeleteFunc(versions, func(v string) bool { return !slices.Contains(info.SupportedVersions(), v) }); len(versions) == 0 {
+			return nil, fmt.Errorf("the chained plugin %q speaks no CNI version from 0.3.0 on; upgrade it", name)
+		}
+		plugins = append(plugins, json.RawMessage(entry))
+	}
+	// Runtimes that predate cniVersions predate CNI 1.1 too.
+	list, err := json.MarshalIndent(struct {
+		CNIVersion  string            `json:"cniVersion"`
+		CNIVersions []string          `json:"cniVersions"`
+		Name        string            `json:"name"`
+		Plugins     []json.RawMessage `json:"plugins"`
+	}{min(versions[len(versions)-1], "1.0.0"), versions, layout.CNINetwork, plugins}, "", "  ")
+	return append(list, '\n'), err
+}
+
+// subnetFile returns flannel's subnet.env.
+func subnetFile(network subnet.Config, lease subnet.Lease, mtu int, masquerade bool) (text []byte) {
+	for i, r := range network.Ranges {
+		prefix, own := "FLANNEL_", lease.Blocks[i].Subnet
+		if r.Family() == subnet.IPv6 {
+			prefix += "IPV6_"
+		}
+		text = fmt.Appendf(text, "%sNETWORK=%s\n%[1]sSUBNET=%[3]s/%d\n", prefix, r.Network, subnet.Gateway(own), own.Bits())
+	}
+	return fmt.Appendf(text, "FLANNEL_MTU=%d\nFLANNEL_IPMASQ=%t\n", mtu, masquerade)
+}
+
+// readSubnetFile returns the subnets in a subnet.env, which may be missing.
+func readSubnetFile(path string) []netip.Prefix {
+	text, _ := os.ReadFile(path)
+	return parseSubnetFile(string(text))
+}
+
+func parseSubnetFile(text string) (subnets []netip.Prefix) {
+	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
+		key, value, _ := strings.Cut(strings.TrimSpace(line), "=")
+		if p, err := netip.ParsePrefix(strings.Trim(value, `"'`)); err == nil && (key == "FLANNEL_SUBNET" || key == "FLANNEL_IPV6_SUBNET") {
+			subnets = append(subnets, p.Masked())
+		}
+	}
+	return subnets
+}

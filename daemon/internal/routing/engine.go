@@ -1,0 +1,107 @@
+package routing
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"twill/internal/firewall"
+	"twill/internal/kernel"
+	"twill/internal/layout"
+	"twill/internal/statefile"
+	"twill/svc/ipvs"
+	"twill/svc/nft"
+	"twill/svc/userspace"
+)
+
+// EngineName is a value of --services.
+type EngineName string
+
+// The engines, and the two ways to name none.
+const (
+	Auto      EngineName = "auto"
+	IPVS      EngineName = "ipvs"
+	NFTables  EngineName = "nftables"
+	Userspace EngineName = "userspace"
+	Off       EngineName = "off"
+)
+
+// MarshalText returns the name.
+func (n EngineName) MarshalText() ([]byte, error) { return []byte(n), nil }
+
+// UnmarshalText reads a name.
+func (n *EngineName) UnmarshalText(text []byte) error {
+	switch name := EngineName(text); name {
+	case Auto, IPVS, NFTables, Userspace, Off:
+		*n = name
+		return nil
+	}
+	return fmt.Errorf("use one of %s, %s, %s, %s, %s", Auto, IPVS, NFTables, Userspace, Off)
+}
+
+func (r *Router) startEngine() (err error) {
+	c, why := r.config, "it was asked for"
+	if r.engineName = c.Engine; c.Engine == Auto {
+		r.engineName, why = chooseEngine(r.firewall)
+	}
+	if len(c.Firewall.ServiceNetworks) == 0 && c.Engine != Off {
+		r.engineName, why = Off, "the network config has no ServiceNetwork"
+	}
+	switch r.engineName {
+	case IPVS:
+		r.engine, err = ipvs.New(r.firewall, ipvs.Config{
+			StateDir: c.Paths.StateDir, Subnets: c.Firewall.Subnets, Marks: c.Firewall.Marks, DrainTimeout: c.DrainTimeout,
+		})
+	case Userspace:
+		r.engine = userspace.New(r.firewall, userspace.Config{
+			Subnets: c.Firewall.Subnets, DrainTimeout: c.DrainTimeout,
+			Inside: func(client netip.Addr) bool { return client.IsLoopback() || r.node.Load().Has(client) },
+		})
+	case NFTables:
+		r.engine = nft.New(r.firewall)
+	default:
+		// Host ports are the firewall's own, and all else that it does is still needed.
+		r.engine, r.loaded = nft.Bare(r.firewall), true
+	}
+	if err == nil {
+		c.Log.Info("service engine chosen", "engine", r.engineName, "because", why)
+	}
+	return err
+}
+
+// chooseEngine keeps the path that the node's open connections take, and otherwise prefers IPVS.
+func chooseEngine(f *firewall.Firewall) (name EngineName, why string) {
+	kubeIPVS, _ := kernel.FindLink("kube-ipvs0") // If this fails, so will all that follows.
+	switch {
+	case f.HasEngine(string(NFTables)):
+		return NFTables, "this node already uses it"
+	case f.HasEngine(string(IPVS)):
+		return IPVS, "this node already uses it"
+	case kubeIPVS != nil:
+		return IPVS, "kube-proxy used it"
+	case f.HasKubeProxy():
+		return NFTables, "kube-proxy used netfilter's NAT"
+	case ipvs.ReusesPortsBadly():
+		return NFTables, "before Linux 5.9, IPVS mishandles clients that reuse a port"
+	}
+	if chain := f.InputDropped(); chain != "" {
+		return NFTables, chain + " would drop what goes through IPVS"
+	}
+	if err := ipvs.Probe(); err != nil {
+		return NFTables, err.Error()
+	}
+	return IPVS, "the kernel has it"
+}
+
+// removeOtherEngines runs once the engine in use is ready. Other engines' tables are gone by then.
+func (r *Router) removeOtherEngines() error {
+	if r.settled || r.engineName == IPVS {
+		return nil
+	}
+	return ipvs.Remove(r.config.Paths.StateDir)
+}
+
+// Remove deletes all that any router has made on the node.
+func Remove(p layout.Paths) error {
+	return errors.Join(closeLoopback(p), firewall.Remove(), ipvs.Remove(p.StateDir), statefile.Remove(savedPath(p)))
+}

@@ -1,0 +1,314 @@
+// Package routing is a node's loop for services, host ports and the firewall.
+package routing
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"twill/internal/firewall"
+	"twill/internal/layout"
+	"twill/svc"
+)
+
+const (
+	// tick is how often the router looks for what others have done to nftables.
+	tick = 250 * time.Millisecond
+	// slowTick paces what no event announces, and may need a program to find out.
+	slowTick = 2 * time.Second
+	// resync is how often every element is compared, which takes about a second at 30,000 services.
+	resync = 5 * time.Minute
+)
+
+// Config is what a router is made from.
+type Config struct {
+	Settings
+	Paths    layout.Paths
+	NodeName string
+	Firewall firewall.Config
+	Log      *slog.Logger
+	// Report hears why the kernel does not hold the routes, and nil once it does.
+	Report func(error)
+}
+
+// Settings is the part of a Config that the operator chooses.
+type Settings struct {
+	Engine EngineName
+	Zone   string
+	// NodePortRanges, if set, holds the only addresses of the node that serve node ports.
+	NodePortRanges []netip.Prefix
+	// NodePortLoopback serves them on 127.0.0.1 too.
+	NodePortLoopback bool
+	DrainTimeout     time.Duration
+	// ForwardRules lets pod and service traffic through foreign chains that drop by default.
+	ForwardRules bool
+}
+
+// A Router keeps the kernel following the services and the pods' host ports.
+type Router struct {
+	config     Config
+	firewall   *firewall.Firewall
+	engine     svc.Engine
+	engineName EngineName
+	endings    *endings
+	checks     *healthChecks
+
+	// mu guards the news that waits for the loop.
+	mu      sync.Mutex
+	updates []svc.Update
+	offline bool
+	moved   bool
+	wake    chan struct{}
+	calls   chan func()
+	stopped chan struct{}
+	// updated is when the loop last found the kernel current.
+	updated atomic.Pointer[time.Time]
+	// node is written by the loop alone.
+	node atomic.Pointer[svc.Node]
+
+	// All below belongs to the loop.
+	table    *svc.Table
+	services map[svc.ID]*svc.Service
+	pods     map[svc.ID]hostPortPod
+	// loaded says that services is whole, so that what it lacks may be pruned.
+	loaded bool
+	// synced is when the kernel was last compared with the table, or zero if it must be.
+	synced time.Time
+	// settled says that what other engines left has been removed.
+	settled     bool
+	bridgeIndex int
+	failure     error
+	retryAt     time.Time
+	notices     notices
+	saver       saver
+}
+
+// New chooses the engine and changes nothing. The caller must call Run.
+func New(c Config) (*Router, error) {
+	c.Firewall.LoopbackAnywhere = c.NodePortLoopback
+	if c.Engine == Off {
+		c.Firewall.ServiceNetworks = nil // They are another program's to serve.
+	}
+	f, err := firewall.New(c.Firewall)
+	if err != nil {
+		return nil, err
+	}
+	r := &Router{
+		config: c, firewall: f, wake: make(chan struct{}, 1), calls: make(chan func()), stopped: make(chan struct{}), moved: true,
+		table: svc.NewTable(), services: map[svc.ID]*svc.Service{}, notices: newNotices(), saver: newSaver(c.Paths),
+		endings: newEndings(c.DrainTimeout, c.Log),
+	}
+	r.node.Store(new(svc.Node))
+	r.updated.Store(new(time.Time))
+	r.checks = newHealthChecks(&r.node)
+	if err := r.startEngine(); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return r, nil
+}
+
+// Engine returns the engine in use.
+func (r *Router) Engine() EngineName { return r.engineName }
+
+// LastUpdated returns when the kernel was last known to be current, or the zero Time.
+func (r *Router) LastUpdated() time.Time { return *r.updated.Load() }
+
+// Push hands the router news of the services.
+func (r *Router) Push(u svc.Update) { r.tell(func() { r.updates = append(r.updates, u) }) }
+
+// Offline says that no services will come for now.
+func (r *Router) Offline() { r.tell(func() { r.offline = true }) }
+
+// Moved says that the node's links, addresses or routes may have changed.
+func (r *Router) Moved() { r.tell(func() { r.moved = true }) }
+
+func (r *Router) tell(note func()) {
+	r.mu.Lock()
+	note()
+	r.mu.Unlock()
+	select {
+	case r.wake <- struct{}{}:
+	default:
+	}
+}
+
+// call runs a function in the loop.
+func (r *Router) call(ctx context.Context, f func()) error {
+	done := make(chan struct{})
+	select {
+	case r.calls <- func() { f(); close(done) }:
+		<-done
+		return nil
+	case <-r.stopped:
+		return errors.New("the daemon is starting afresh; try again")
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Run works until the context ends, and leaves the kernel as it is.
+func (r *Router) Run(ctx context.Context) {
+	var background sync.WaitGroup
+	defer background.Wait()
+	defer r.close()
+	background.Go(func() { r.endings.run(ctx) })
+	fast, slow := time.NewTicker(tick), time.NewTicker(slowTick)
+	defer fast.Stop()
+	defer slow.Stop()
+	for {
+		r.pass()
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.wake:
+		case call := <-r.calls:
+			call()
+		case now := <-fast.C:
+			r.watchKernel(now)
+		case <-slow.C:
+			r.doChores()
+		}
+	}
+}
+
+func (r *Router) close() {
+	close(r.stopped)
+	r.saver.flush(r.services, r.config.Log)
+	r.checks.close()
+	r.engine.Close()
+	r.firewall.Close()
+}
+
+// pass takes in the news and applies the difference that it makes.
+func (r *Router) pass() {
+	r.mu.Lock()
+	updates, offline, moved := r.updates, r.offline, r.moved
+	r.updates, r.moved = nil, false
+	r.mu.Unlock()
+	if moved {
+		r.readNode()
+	}
+	for _, u := range updates {
+		r.absorb(u)
+	}
+	if !r.loaded && offline {
+		// What is in the kernel is at least as new as what was saved.
+		if r.firewall.HasEngine(string(r.engineName)) {
+			r.report(nil)
+			return
+		}
+		r.loadSaved()
+	}
+	if !r.loaded || time.Now().Before(r.retryAt) {
+		return
+	}
+	if r.failure = r.program(); r.failure != nil {
+		if !r.synced.IsZero() {
+			// Someone may have changed the kernel under us. Comparing afresh puts that right.
+			r.config.Log.Info("reading the kernel again", "cause", r.failure)
+			r.synced = time.Time{}
+			r.pass()
+			return
+		}
+		r.retryAt = time.Now().Add(2 * tick)
+	}
+	r.report(r.failure)
+}
+
+func (r *Router) report(failure error) {
+	if failure == nil {
+		r.updated.Store(new(time.Now()))
+	}
+	r.checks.setHealthy(failure == nil)
+	r.config.Report(failure)
+}
+
+// program makes the kernel follow the table.
+func (r *Router) program() error {
+	if r.synced.IsZero() {
+		return r.sync()
+	}
+	gone, come := r.table.Changes()
+	if len(gone)+len(come) == 0 {
+		return nil
+	}
+	if err := r.endings.follow(gone, come, r.engine, func() error { return r.engine.Update(gone, come) }); err != nil {
+		return err
+	}
+	r.notices.routesChanged(gone, come, r.engine)
+	return nil
+}
+
+func (r *Router) sync() error {
+	start := time.Now()
+	r.readPods()
+	r.table.Changes()
+	routes := r.table.Routes()
+	if err := r.prepareNode(); err != nil {
+		return err
+	}
+	if err := r.endings.replace(routes, r.engine, func() ([]svc.Frontend, error) {
+		err := r.engine.Sync(routes)
+		return r.firewall.Retired(), err
+	}); err != nil {
+		return err
+	}
+	if err := errors.Join(r.openLoopback(), r.removeOtherEngines()); err != nil {
+		return err
+	}
+	r.notices.routesReplaced(routes, r.engine)
+	r.openForwarding()
+	r.openLegacyForwarding()
+	if !r.settled {
+		r.config.Log.Info("services programmed", "services", len(r.services), "frontends", len(routes), "took", time.Since(start).Round(time.Millisecond))
+	}
+	r.synced, r.settled = time.Now(), true
+	return nil
+}
+
+// watchKernel asks for a sync if the kernel has drifted, or may have.
+func (r *Router) watchKernel(now time.Time) {
+	if r.synced.IsZero() {
+		return
+	}
+	disturbed, err := r.firewall.Disturbed()
+	if disturbed {
+		if err = r.firewall.Verify(); err == nil {
+			r.openForwarding()
+		}
+	}
+	if err = errors.Join(err, r.engine.Tend(now)); err != nil {
+		r.config.Log.Warn("repairing service routing", "cause", err)
+	}
+	if err != nil || now.Sub(r.synced) > resync {
+		r.synced = time.Time{}
+	}
+}
+
+func (r *Router) doChores() {
+	if r.synced.IsZero() {
+		return
+	}
+	if len(r.pods) > 0 {
+		r.readPods()
+	}
+	r.openLegacyForwarding()
+	r.checks.retry()
+	r.logNotices()
+	r.saver.saveSoon(r.services, r.config.Log)
+}
+
+func (r *Router) openForwarding() {
+	r.notices.setNode("forward", r.firewall.OpenForwarding(r.config.ForwardRules))
+}
+
+func (r *Router) openLegacyForwarding() {
+	if r.config.ForwardRules || !r.settled {
+		r.notices.setNode("legacy", r.firewall.OpenLegacyForwarding(r.config.ForwardRules))
+	}
+}

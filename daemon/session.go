@@ -1,0 +1,172 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"twill/backend"
+	"twill/daemon/internal/routing"
+	"twill/internal/bridge"
+	"twill/internal/firewall"
+	"twill/internal/kernel"
+	"twill/internal/retry"
+	"twill/subnet"
+	services "twill/svc/etcd"
+)
+
+// settleTime lets a burst of kernel events, such as an address being replaced, end before it is judged.
+const settleTime = 20 * time.Millisecond
+
+// A session is the node at work under one network config, underlay and subnet. When one of those
+// changes, the session ends and another starts, by the same path as after a restart.
+type session struct {
+	*Daemon
+	network   subnet.Config
+	underlay  backend.Underlay
+	transport backend.Backend
+	lease     subnet.Lease
+	router    *routing.Router
+	// end stops the session for a reason.
+	end context.CancelCauseFunc
+
+	// drifted tells the peer loop to compare the kernel afresh.
+	drifted   signal
+	peerCount atomic.Int64
+}
+
+// serve runs one session and returns why it ended. It changes nothing on the node before the
+// underlay is known to be sound and the subnet to be ours.
+func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
+	s := &session{Daemon: d, network: network, drifted: newSignal()}
+	previous := d.previousLease()
+	if s.underlay, err = d.findUnderlay(ctx, network); err != nil {
+		return err
+	}
+	if err := checkCollisions(network); err != nil {
+		return err
+	}
+	if s.transport, err = newBackend(backend.Options{Network: network, Underlay: s.underlay, Previous: previous, Log: d.config.Log}); err != nil {
+		return err
+	}
+
+	var wg sync.WaitGroup
+	defer d.health.endSession()
+	defer wg.Wait()
+	life := ctx
+	ctx, s.end = context.WithCancelCause(ctx)
+	defer s.end(nil)
+	wg.Go(func() { s.watchPremises(ctx) })
+	offers := make(chan subnet.Lease, 1)
+	wg.Go(func() { s.keepLease(ctx, life, previous, offers) })
+	select {
+	case s.lease = <-offers:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if err := s.setUp(); err != nil {
+		return err
+	}
+	d.session.Store(s)
+	defer d.session.Store(nil)
+	d.health.set(partNode, nil)
+
+	wg.Go(func() { s.router.Run(ctx) })
+	wg.Go(func() { s.forward(ctx) })
+	wg.Go(func() { s.keepPeers(ctx) })
+	wg.Go(func() { s.followServices(ctx) })
+	wg.Go(func() { s.keepFiles(ctx) })
+	<-ctx.Done()
+	return context.Cause(ctx)
+}
+
+// setUp does what must be in place before the loops start.
+func (s *session) setUp() (err error) {
+	c := s.config
+	marks, _ := firewall.MarksIn(c.MarkMask) // New has checked it.
+	if _, err := bridge.Ensure(s.lease.Subnets(), s.transport.MTU()); err != nil {
+		return err
+	}
+	if err := removeTunnels(s.state.get().Tunnels, s.network); err != nil {
+		return err
+	}
+	s.state.update(s.health, func(saved *savedState) { saved.setTunnels(s.network) })
+	s.router, err = routing.New(routing.Config{
+		Settings: c.Routing, Paths: c.Paths, NodeName: c.NodeName, Log: c.Log,
+		Firewall: firewall.Config{
+			Networks: s.network.Networks(), Subnets: s.lease.Subnets(), ServiceNetworks: s.network.ServiceNetworks(),
+			MTU: s.transport.MTU(), Marks: marks, Masquerade: c.Masquerade, MasqueradeExcept: c.MasqueradeExcept, FullyRandom: c.FullyRandom,
+		},
+		Report: func(err error) { s.health.set(partServices, err) },
+	})
+	return err
+}
+
+// watchPremises ends the session when the network config or the underlay changes, and passes
+// other kernel events on to the loops.
+func (s *session) watchPremises(ctx context.Context) {
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	events := newSignal()
+	wg.Go(func() {
+		retry.Forever(ctx, func() { s.health.set(partEvents, kernel.WatchChanges(ctx, events.raise)) })
+	})
+	ticker := time.NewTicker(resyncInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-s.networkChanged:
+			if !reflect.DeepEqual(*s.Daemon.network.Load(), s.network) {
+				s.end(fmt.Errorf("%w: the network config changed", errRestart))
+			}
+			continue
+		case <-events:
+			time.Sleep(settleTime)
+		case <-ticker.C:
+		}
+		// While the uplink is away, all stays as it is.
+		underlay, err := s.findUnderlay(ctx, s.network)
+		if s.health.set(partUplink, err); err == nil && !maps.Equal(underlay, s.underlay) {
+			s.end(fmt.Errorf("%w: the uplink changed", errRestart))
+			return
+		}
+		s.drifted.raise()
+	}
+}
+
+// forward runs the part of the backend that the kernel does not.
+func (s *session) forward(ctx context.Context) {
+	retry.Forever(ctx, func() {
+		// A backend that gets as far as forwarding is past its earlier failure.
+		recovered := time.AfterFunc(100*time.Millisecond, func() { s.health.set(partForwarder, nil) })
+		s.drifted.raise()
+		err := s.transport.Run(ctx)
+		recovered.Stop()
+		s.health.set(partForwarder, err)
+	})
+}
+
+func (s *session) followServices(ctx context.Context) {
+	if s.router.Engine() == routing.Off {
+		return
+	}
+	silence := time.AfterFunc(serviceLoadPatience, s.router.Offline)
+	defer silence.Stop()
+	if s.health.failing(partStore) {
+		s.router.Offline()
+	}
+	services.New(s.store).Watch(ctx, s.router.Push, func(err error) {
+		if err != nil {
+			s.router.Offline()
+		}
+	})
+}
+
+// serviceLoadPatience is how long a store that answers may take to list the services.
+const serviceLoadPatience = 10 * time.Second

@@ -1,0 +1,158 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+	"github.com/google/nftables/xt"
+
+	"twill/svc"
+)
+
+// A shape is a table in the kernel, less its elements.
+type shape struct {
+	rules map[string][]string
+	sets  map[string]*nftables.Set
+}
+
+// errMisshapen marks a table that only a fresh start can put right.
+var errMisshapen = errors.New("it is not as twill writes it")
+
+// sync queues what turns the table in the kernel, which may be nil, into that for the routes.
+func (t *table) sync(conn *nftables.Conn, routes []*svc.Route, inKernel *nftables.Table) error {
+	t.forget()
+	t.holders, t.synced = map[element]int{}, true
+	for _, s := range t.sets {
+		s.uses = 0
+	}
+	want := map[*set][]element{}
+	t.count(routes, +1, func(e element) { want[e.set] = append(want[e.set], e) })
+
+	c := newChange()
+	have, err := t.readShape(conn, inKernel)
+	switch {
+	case inKernel == nil:
+	case errors.Is(err, errMisshapen):
+		conn.DelTable(&t.Table)
+	case err != nil:
+		return err
+	default:
+		t.written = have.rules
+		for name, found := range have.sets {
+			s := t.onDemand(name, func(*set) {})
+			s.present = true
+			if want[s], err = compareElements(conn, s, found, want[s], c); err != nil {
+				return err
+			}
+		}
+	}
+	for _, elements := range want {
+		for _, e := range elements {
+			c.put(e)
+		}
+	}
+	return t.write(conn, c)
+}
+
+// compareElements notes what a set has too much of, and returns what it lacks.
+func compareElements(conn *nftables.Conn, s *set, found *nftables.Set, want []element, c change) ([]element, error) {
+	if s.learned || s.uses == 0 && !s.pinned {
+		return nil, nil
+	}
+	elements, err := conn.GetSetElements(found)
+	if err != nil {
+		return nil, err
+	}
+	have := make(map[string][]byte, len(elements))
+	for _, e := range elements {
+		have[string(e.Key)] = e.Val
+	}
+	missing := slices.DeleteFunc(want, func(e element) bool {
+		value, ok := have[e.key]
+		if ok = ok && string(value) == e.value; ok {
+			delete(have, e.key)
+		}
+		return ok
+	})
+	for key := range have {
+		c.take(s, []byte(key))
+		if s.stale != nil {
+			s.stale([]byte(key))
+		}
+	}
+	return missing, nil
+}
+
+func (t *table) readShape(conn *nftables.Conn, inKernel *nftables.Table) (shape, error) {
+	have := shape{map[string][]string{}, map[string]*nftables.Set{}}
+	if inKernel == nil || inKernel.Flags != 0 {
+		return have, errMisshapen
+	}
+	chains, err := conn.ListChainsOfTableFamily(t.Family)
+	if err != nil {
+		return have, err
+	}
+	chains = slices.DeleteFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name != t.Name })
+	if !slices.EqualFunc(chains, t.chains, sameChain) {
+		return have, errMisshapen
+	}
+	for _, chain := range t.chains {
+		rules, err := conn.GetRules(&t.Table, chain)
+		if err != nil {
+			return have, err
+		}
+		for _, r := range rules {
+			have.rules[chain.Name] = append(have.rules[chain.Name], commentOf(r))
+		}
+	}
+	sets, err := conn.GetSets(&t.Table)
+	for _, found := range sets {
+		if s := t.sets[found.Name]; found.Anonymous || s != nil && (found.KeyType.Bytes != s.key.Bytes || found.IsMap != (s.data.Bytes > 0)) {
+			return have, errMisshapen
+		}
+		have.sets[found.Name] = found
+	}
+	return have, err
+}
+
+func sameChain(a, b *nftables.Chain) bool {
+	return a.Name == b.Name && a.Type == b.Type &&
+		reflect.DeepEqual(a.Hooknum, b.Hooknum) && reflect.DeepEqual(a.Priority, b.Priority) && reflect.DeepEqual(a.Policy, b.Policy)
+}
+
+// commentOf also finds a comment that a trip through iptables-save has turned into a match.
+func commentOf(r *nftables.Rule) string {
+	for _, e := range r.Exprs {
+		if m, ok := e.(*expr.Match); ok {
+			if comment, ok := m.Info.(*xt.Comment); ok {
+				return string(*comment)
+			}
+		}
+	}
+	comment, _ := userdata.GetString(r.UserData, userdata.TypeComment)
+	return comment
+}
+
+func (t *table) verify(conn *nftables.Conn, inKernel *nftables.Table) error {
+	switch {
+	case t.written == nil && inKernel == nil:
+		return nil
+	case inKernel == nil:
+		return errors.New("another program removed it")
+	}
+	have, err := t.readShape(conn, inKernel)
+	if err != nil {
+		return err
+	}
+	for _, chain := range t.chains {
+		if !slices.Equal(have.rules[chain.Name], t.written[chain.Name]) {
+			return fmt.Errorf("another program changed its chain %s", chain.Name)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,140 @@
+// Package etcd keeps services in etcd, one key for each.
+package etcd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"twill/internal/statefile"
+	"twill/internal/store"
+	"twill/svc"
+)
+
+var serviceFormat = statefile.Format[svc.Service]{Version: 1}
+
+// ErrNotFound reports a service that the store does not have.
+var ErrNotFound = errors.New("no such service; `twill service list` shows those there are")
+
+// A Catalog is the services in a store. It is safe for concurrent use.
+type Catalog struct{ store *store.Store }
+
+// New returns the catalog in a store.
+func New(s *store.Store) *Catalog { return &Catalog{s} }
+
+// An entry is one key of the catalog.
+type entry struct {
+	id       svc.ID
+	revision int64
+	service  svc.Service
+	// err says why the service cannot be used.
+	err error
+}
+
+func (c *Catalog) key(id svc.ID) string { return c.store.Keys.Services() + string(id) }
+
+func (c *Catalog) id(key string) svc.ID {
+	return svc.ID(strings.TrimPrefix(key, c.store.Keys.Services()))
+}
+
+// decode uses every core, since this is the larger part of a node's start in a large cluster.
+func (c *Catalog) decode(kvs []*mvccpb.KeyValue) []entry {
+	entries := make([]entry, len(kvs))
+	workers := min(runtime.GOMAXPROCS(0), len(kvs))
+	var wg sync.WaitGroup
+	for first := range workers {
+		wg.Go(func() {
+			for i := first; i < len(kvs); i += workers {
+				e := &entries[i]
+				e.id, e.revision = c.id(string(kvs[i].Key)), kvs[i].ModRevision
+				e.service, e.err = decodeService(e.id, kvs[i].Value)
+			}
+		})
+	}
+	wg.Wait()
+	return entries
+}
+
+func decodeService(id svc.ID, value []byte) (svc.Service, error) {
+	s, err := serviceFormat.Decode(value)
+	switch {
+	case err != nil:
+		return s, err
+	case s.ID() != id:
+		return s, fmt.Errorf("its value is that of %q", s.ID())
+	}
+	return s, s.Validate()
+}
+
+func (c *Catalog) update(change store.Change) svc.Update {
+	u := svc.Update{Full: change.Full, Put: make([]svc.Service, 0, len(change.Put)), Invalid: map[svc.ID]error{}}
+	for _, e := range c.decode(change.Put) {
+		if e.err != nil {
+			u.Invalid[e.id] = e.err
+		} else {
+			u.Put = append(u.Put, e.service)
+		}
+	}
+	for _, key := range change.Deleted {
+		u.Deleted = append(u.Deleted, c.id(key))
+	}
+	return u
+}
+
+// Watch reports every service and then each change, until the context ends. report hears why the
+// news is stale, and nil once it is not.
+func (c *Catalog) Watch(ctx context.Context, apply func(svc.Update), report func(error)) {
+	c.store.Mirror(ctx, store.Folder(c.store.Keys.Services()), func(change store.Change) { apply(c.update(change)) }, report)
+}
+
+// List returns every service, by name.
+func (c *Catalog) List(ctx context.Context) (svc.Update, error) {
+	kvs, _, err := c.store.List(ctx, store.Folder(c.store.Keys.Services()))
+	return c.update(store.Change{Full: true, Put: kvs}), err
+}
+
+// Get returns one service.
+func (c *Catalog) Get(ctx context.Context, id svc.ID) (svc.Service, error) {
+	kvs, _, err := c.store.List(ctx, store.Key(c.key(id)))
+	if err != nil {
+		return svc.Service{}, err
+	}
+	e := entry{err: ErrNotFound}
+	if len(kvs) > 0 {
+		e = c.decode(kvs)[0]
+	}
+	if e.err != nil {
+		return e.service, fmt.Errorf("service %q: %w", id, e.err)
+	}
+	return e.service, nil
+}
+
+// Delete removes services, or none if one does not exist.
+func (c *Catalog) Delete(ctx context.Context, ids ...svc.ID) error {
+	for _, id := range ids {
+		kvs, _, err := c.store.List(ctx, store.Key(c.key(id)))
+		if err != nil {
+			return err
+		}
+		if len(kvs) == 0 {
+			return fmt.Errorf("service %q: %w", id, ErrNotFound)
+		}
+	}
+	for batch := range slices.Chunk(slices.Compact(slices.Sorted(slices.Values(ids))), batchSize) {
+		var ops []clientv3.Op
+		for _, id := range batch {
+			ops = append(ops, clientv3.OpDelete(c.key(id)))
+		}
+		if _, err := c.store.Txn(ctx, nil, ops...); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,276 @@
+package etcd
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"twill/internal/statefile"
+	"twill/internal/store"
+	"twill/subnet"
+	"twill/svc"
+)
+
+const (
+	// MaxServices is the most that a store may hold.
+	MaxServices = 100_000
+	// maxBytes bounds one service and one transaction, below etcd's limit of 1.5 MiB.
+	maxBytes = 1 << 20
+	// batchSize is below etcd's limit of 128 operations in a transaction.
+	batchSize = 100
+)
+
+// errRaced reports that someone else wrote between our read and our write.
+var errRaced = errors.New("the services changed meanwhile")
+
+// Outcome says what a write did to a service.
+type Outcome string
+
+// The outcomes.
+const (
+	Created   Outcome = "created"
+	Updated   Outcome = "updated"
+	Unchanged Outcome = "unchanged"
+)
+
+// A Result is a service as it was stored.
+type Result struct {
+	Service svc.Service
+	Outcome Outcome
+}
+
+// A DraftError is the reason why one of several drafts was refused.
+type DraftError struct {
+	Index int
+	Err   error
+}
+
+func (e *DraftError) Error() string { return e.Err.Error() }
+func (e *DraftError) Unwrap() error { return e.Err }
+
+// A write is a result that is ready to be stored.
+type write struct {
+	Result
+	value []byte
+	// revision is that of the key when it was read.
+	revision int64
+	// allocates says that the service gains a cluster IP or a node port.
+	allocates bool
+}
+
+// Apply creates or replaces services. It writes nothing unless all are acceptable. If it is
+// interrupted some are written, each whole, and the same call can be made again.
+func (c *Catalog) Apply(ctx context.Context, drafts []svc.Draft) ([]Result, error) {
+	ids := make([]svc.ID, len(drafts))
+	for i := range drafts {
+		ids[i] = drafts[i].Service.ID()
+	}
+	return c.transact(ctx, ids, func(i int, _ *entry) (svc.Draft, error) { return drafts[i], nil })
+}
+
+// Create adds a service that does not exist.
+func (c *Catalog) Create(ctx context.Context, draft svc.Draft) (Result, error) {
+	return only(c.transact(ctx, []svc.ID{draft.Service.ID()}, func(_ int, old *entry) (svc.Draft, error) {
+		if old != nil {
+			return draft, fmt.Errorf("service %q already exists; change it with `twill service update`", old.id)
+		}
+		return draft, nil
+	}))
+}
+
+// Edit changes a service that exists. edit may be called again, if someone else changes it first.
+func (c *Catalog) Edit(ctx context.Context, id svc.ID, edit func(*svc.Draft) error) (Result, error) {
+	return only(c.transact(ctx, []svc.ID{id}, func(_ int, old *entry) (svc.Draft, error) {
+		if old == nil {
+			old = &entry{err: ErrNotFound}
+		}
+		if old.err != nil {
+			return svc.Draft{}, fmt.Errorf("service %q: %w", id, old.err)
+		}
+		draft := svc.Draft{Service: old.service}
+		s := &draft.Service
+		s.ClusterIPs, s.Ports, s.Endpoints = slices.Clone(s.ClusterIPs), slices.Clone(s.Ports), slices.Clone(s.Endpoints)
+		err := edit(&draft)
+		return draft, err
+	}))
+}
+
+func only(results []Result, err error) (Result, error) {
+	if err != nil {
+		return Result{}, err
+	}
+	return results[0], nil
+}
+
+// transact reads, plans and writes until no one else has come between.
+func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, old *entry) (svc.Draft, error)) ([]Result, error) {
+	results := make([]Result, 0, len(ids))
+	// One service whose addresses stay needs no knowledge of the others.
+	for everything, pause := len(ids) > 1, time.Millisecond; len(results) < len(ids); {
+		done := len(results)
+		v, err := c.read(ctx, ids[done], everything)
+		if err != nil {
+			return nil, err
+		}
+		writes, err := v.plan(ids, done, draft)
+		if err != nil {
+			return nil, err
+		}
+		if !everything && writes[0].allocates {
+			everything = true
+			continue
+		}
+		written, err := c.commit(ctx, writes, v.allocation)
+		for _, w := range writes[:written] {
+			results = append(results, w.Result)
+		}
+		if errors.Is(err, errRaced) {
+			pause = min(2*pause, time.Second/2)
+			time.Sleep(rand.N(pause))
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	return results, nil
+}
+
+// A view is the store as one write sees it.
+type view struct {
+	network subnet.Config
+	entries map[svc.ID]*entry
+	// allocation is the revision of the key that every allocation rewrites.
+	allocation int64
+}
+
+func (c *Catalog) read(ctx context.Context, id svc.ID, everything bool) (*view, error) {
+	keys := c.store.Keys
+	response, err := c.store.Txn(ctx, nil, clientv3.OpGet(keys.Config()), clientv3.OpGet(keys.Allocation()))
+	if err != nil {
+		return nil, err
+	}
+	v := &view{entries: map[svc.ID]*entry{}}
+	for _, kv := range response.Responses[0].GetResponseRange().Kvs {
+		if v.network, err = subnet.ParseConfig(kv.Value); err != nil {
+			return nil, fmt.Errorf("the network config: %w", err)
+		}
+	}
+	for _, kv := range response.Responses[1].GetResponseRange().Kvs {
+		v.allocation = kv.ModRevision
+	}
+	span := store.Key(c.key(id))
+	if everything {
+		span = store.Folder(keys.Services())
+	}
+	kvs, _, err := c.store.List(ctx, span)
+	entries := c.decode(kvs)
+	for i := range entries {
+		v.entries[entries[i].id] = &entries[i]
+	}
+	return v, err
+}
+
+// plan decides the writes for the services from one on.
+func (v *view) plan(ids []svc.ID, from int, draftOf func(int, *entry) (svc.Draft, error)) ([]write, error) {
+	a, err := newAllocator(v)
+	if err != nil {
+		return nil, err
+	}
+	// All that is asked for by number is set aside before anything is allocated.
+	drafts := make([]svc.Draft, len(ids))
+	for i := from; i < len(ids); i++ {
+		old := v.entries[ids[i]]
+		if old != nil && errors.Is(old.err, statefile.ErrNewer) {
+			return nil, &DraftError{i, fmt.Errorf("service %q: %w", ids[i], old.err)}
+		}
+		if drafts[i], err = draftOf(i, old); err == nil {
+			err = a.reserve(&drafts[i].Service)
+		}
+		if err != nil {
+			return nil, &DraftError{i, err}
+		}
+	}
+	writes, count := make([]write, 0, len(ids)-from), len(v.entries)
+	for i := from; i < len(ids); i++ {
+		w, err := settle(a, drafts[i], v.entries[ids[i]])
+		if w.Outcome == Created {
+			if count++; count > MaxServices {
+				err = fmt.Errorf("the store would hold more than the limit of %d services", MaxServices)
+			}
+		}
+		if err != nil {
+			return nil, &DraftError{i, err}
+		}
+		writes = append(writes, w)
+	}
+	return writes, nil
+}
+
+// settle turns a draft into the service that is stored in place of old, which may be nil.
+func settle(a *allocator, draft svc.Draft, old *entry) (w write, err error) {
+	var before svc.Service
+	w.Outcome = Created
+	if old != nil {
+		w.Outcome, w.revision = Updated, old.revision
+		if old.err == nil {
+			before = old.service
+		}
+	}
+	if w.Service, err = a.fill(draft, &before); err != nil {
+		return w, err
+	}
+	if w.Service.Created = before.Created; before.Created.IsZero() {
+		w.Service.Created = time.Now().UTC()
+	}
+	had := holdings(&before)
+	w.allocates = slices.ContainsFunc(holdings(&w.Service), func(h holding) bool { return !slices.Contains(had, h) })
+	if w.value, err = serviceFormat.Encode(w.Service); err != nil {
+		return w, err
+	}
+	if len(w.value) > maxBytes {
+		return w, &svc.FieldError{Field: "endpoints", Reason: fmt.Sprintf("the service takes %d bytes, over the limit of %d", len(w.value), maxBytes)}
+	}
+	if previous, _ := serviceFormat.Encode(before); bytes.Equal(previous, w.value) {
+		w.Outcome = Unchanged
+	}
+	return w, nil
+}
+
+// commit stores writes in as few transactions as etcd allows, and returns how many are done.
+func (c *Catalog) commit(ctx context.Context, writes []write, allocation int64) (done int, err error) {
+	for done < len(writes) {
+		var (
+			conditions []clientv3.Cmp
+			ops        []clientv3.Op
+			allocates  bool
+		)
+		next := done
+		for size := 0; next < len(writes) && len(ops) < batchSize && size+len(writes[next].value) <= maxBytes; next++ {
+			if w := &writes[next]; w.Outcome != Unchanged {
+				key := c.key(w.Service.ID())
+				conditions = append(conditions, clientv3.Compare(clientv3.ModRevision(key), "=", w.revision))
+				ops, size, allocates = append(ops, clientv3.OpPut(key, string(w.value))), size+len(w.value), allocates || w.allocates
+			}
+		}
+		if key := c.store.Keys.Allocation(); allocates {
+			conditions = append(conditions, clientv3.Compare(clientv3.ModRevision(key), "=", allocation))
+			ops = append(ops, clientv3.OpPut(key, `{"version":1}`))
+		}
+		response, err := c.store.Txn(ctx, conditions, ops...)
+		if err != nil {
+			return done, err
+		}
+		if !response.Succeeded {
+			return done, errRaced
+		}
+		if done = next; allocates {
+			allocation = response.Header.Revision
+		}
+	}
+	return done, nil
+}

@@ -1,0 +1,157 @@
+// Package ipvs routes services with the kernel's IPVS, in NAT mode.
+//
+// No service address is bound to an interface. The firewall marks the packets of each frontend,
+// and a policy route delivers them to the node, where IPVS takes them.
+package ipvs
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"twill/internal/firewall"
+	"twill/svc"
+)
+
+// Config is what the engine is made from.
+type Config struct {
+	StateDir string
+	// Subnets are the node's, one for each enabled family.
+	Subnets []netip.Prefix
+	Marks   firewall.Marks
+	// DrainTimeout is how long a removed endpoint keeps its connections.
+	DrainTimeout time.Duration
+}
+
+// Engine implements svc.Engine.
+type Engine struct {
+	config   Config
+	firewall *firewall.Firewall
+	kernel   api
+	journal  *journal
+
+	servers map[svc.Frontend]*server
+	// draining holds the servers that have a destination of weight 0.
+	draining map[*server]bool
+	nextPoll time.Time
+	// foreign holds the frontends at which another program has a virtual server.
+	foreign map[svc.Frontend]bool
+	// lacking holds the schedulers that the kernel has refused.
+	lacking map[svc.Scheduler]bool
+}
+
+// New adds the engine's table to a firewall, and changes nothing.
+func New(f *firewall.Firewall, c Config) (*Engine, error) {
+	kernel, err := open()
+	if err != nil {
+		return nil, err
+	}
+	e := &Engine{config: c, firewall: f, kernel: kernel, journal: newJournal(c.StateDir)}
+	f.AddIPVS(serves, exceptions)
+	return e, nil
+}
+
+// serves reports whether a route has a virtual server. IPVS cannot send on from the loopback.
+func serves(r *svc.Route) bool { return r.Kind != svc.HostPort && !r.Frontend.Addr.Addr().IsLoopback() }
+
+// exceptions translates in nftables what IPVS cannot: a virtual server has one list of endpoints,
+// and under a Local policy inside clients need another.
+func exceptions(r *svc.Route) firewall.Translation {
+	t := firewall.Translation{Inside: r.Inside, Affinity: true, Hash: r.Scheduler == svc.SourceHash || r.Scheduler == svc.Maglev}
+	if r.Kind != svc.HostPort && !serves(r) {
+		t.Targets = r.Targets
+	}
+	return t
+}
+
+// Sync makes the kernel hold exactly these routes, beside what is draining.
+func (e *Engine) Sync(routes []*svc.Route) error {
+	if err := errors.Join(e.tune(), syncPolicy(e.config.Subnets, e.config.Marks), e.load(routes)); err != nil {
+		return err
+	}
+	var had []svc.Frontend
+	for frontend := range e.servers {
+		had = append(had, frontend)
+	}
+	if err := e.change(had, routes, func() error { return e.firewall.Sync(routes) }); err != nil {
+		return err
+	}
+	return e.journal.compact()
+}
+
+// Update replaces the routes in gone by those in come.
+func (e *Engine) Update(gone, come []*svc.Route) error {
+	had := make([]svc.Frontend, len(gone))
+	for i, r := range gone {
+		had[i] = r.Frontend
+	}
+	return e.change(had, come, func() error { return e.firewall.Update(gone, come) })
+}
+
+// change makes a virtual server before its packets are marked, and removes it after.
+func (e *Engine) change(had []svc.Frontend, come []*svc.Route, mark func() error) error {
+	wanted := make(map[svc.Frontend]bool, len(come))
+	var added []svc.Frontend
+	for _, r := range come {
+		if wanted[r.Frontend] = serves(r); serves(r) && !e.foreign[r.Frontend] {
+			added = append(added, r.Frontend)
+		}
+	}
+	if err := e.journal.add(added); err != nil {
+		return err
+	}
+	var errs []error
+	for _, r := range come {
+		if serves(r) && !e.foreign[r.Frontend] {
+			errs = append(errs, e.put(r))
+		}
+	}
+	if err := mark(); err != nil {
+		return err
+	}
+	for _, frontend := range had {
+		if !wanted[frontend] {
+			errs = append(errs, e.remove(frontend))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// Shortfall reports a scheduler that the kernel lacks, or a frontend that another program has.
+func (e *Engine) Shortfall(r *svc.Route) error {
+	if e.foreign[r.Frontend] {
+		return fmt.Errorf("another program has an IPVS service at %s, which is left alone; remove it there", r.Frontend)
+	}
+	if used := e.scheduler(r); r.Scheduler != svc.DefaultScheduler && r.Scheduler != used {
+		return fmt.Errorf("this kernel's IPVS has no scheduler %s, so %s is used", r.Scheduler, used)
+	}
+	return nil
+}
+
+// Repliers returns the route's endpoints: IPVS writes its choice into conntrack.
+func (*Engine) Repliers(r *svc.Route) []netip.AddrPort { return r.Serving }
+
+// Close leaves the virtual servers in the kernel.
+func (e *Engine) Close() { e.kernel.Close() }
+
+// Remove deletes the virtual servers and policy routes of a node that no longer uses the engine.
+func Remove(stateDir string) error {
+	j := newJournal(stateDir)
+	if err := j.load(); err != nil {
+		return err
+	}
+	if len(j.ours) > 0 {
+		kernel, err := open()
+		if err != nil {
+			return err
+		}
+		defer kernel.Close()
+		for frontend := range j.ours {
+			if err := deleteServer(kernel, frontend); err != nil {
+				return err
+			}
+		}
+	}
+	return errors.Join(syncPolicy(nil, firewall.Marks{}), j.delete())
+}

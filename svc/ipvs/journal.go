@@ -1,0 +1,130 @@
+package ipvs
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"twill/internal/statefile"
+	"twill/svc"
+)
+
+// journalFormat is the journal's first line. Each further line is "+" or "-" and a frontend.
+var journalFormat = statefile.Format[journalHead]{Version: 1}
+
+type journalHead struct {
+	// Boot ties the journal to one run of the kernel, whose virtual servers end with it.
+	Boot string `json:"boot"`
+}
+
+// A journal says which virtual servers are ours, since IPVS has no way to mark one. A frontend is
+// added before its server is made. Appending keeps the cost of a change small, and needs no fsync:
+// what loses the page cache loses the servers too.
+type journal struct {
+	path string
+	ours map[svc.Frontend]bool
+	// lines counts the file's entries. It is -1 if the file must be written anew.
+	lines int
+}
+
+func newJournal(stateDir string) *journal {
+	return &journal{path: filepath.Join(stateDir, "ipvs.journal")}
+}
+
+func thisBoot() journalHead {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without it, all boots are one.
+	return journalHead{strings.TrimSpace(string(id))}
+}
+
+func (j *journal) load() error {
+	j.ours, j.lines = map[svc.Frontend]bool{}, -1
+	data, err := os.ReadFile(j.path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	first, entries, _ := bytes.Cut(data, []byte("\n"))
+	head, err := journalFormat.Decode(first)
+	if errors.Is(err, statefile.ErrNewer) {
+		return fmt.Errorf("read %s: %w", j.path, err)
+	}
+	if head == thisBoot() {
+		j.ours = parseEntries(string(entries))
+	}
+	return nil
+}
+
+// parseEntries skips a line that a crash cut short: its server was never made.
+func parseEntries(text string) map[svc.Frontend]bool {
+	ours := map[svc.Frontend]bool{}
+	for line := range strings.Lines(text) {
+		addr, protocol, _ := strings.Cut(strings.TrimSuffix(line[1:], "\n"), "/")
+		var f svc.Frontend
+		f.Addr, _ = netip.ParseAddrPort(addr)
+		switch {
+		case !f.Addr.IsValid() || f.Protocol.UnmarshalText([]byte(protocol)) != nil:
+		case line[0] == '+':
+			ours[f] = true
+		case line[0] == '-':
+			delete(ours, f)
+		}
+	}
+	return ours
+}
+
+func (j *journal) add(frontends []svc.Frontend) error {
+	var text []byte
+	for _, f := range frontends {
+		if !j.ours[f] {
+			j.ours[f], text = true, fmt.Appendf(text, "+%s\n", f)
+		}
+	}
+	return j.append(text)
+}
+
+func (j *journal) remove(f svc.Frontend) error {
+	delete(j.ours, f)
+	return j.append(fmt.Appendf(nil, "-%s\n", f))
+}
+
+func (j *journal) append(text []byte) error {
+	const slack = 1024
+	if len(text) == 0 {
+		return nil
+	}
+	if j.lines < 0 || j.lines > 2*len(j.ours)+slack {
+		return j.compact()
+	}
+	file, err := os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return j.compact()
+	}
+	j.lines += bytes.Count(text, []byte("\n"))
+	_, err = file.Write(text)
+	return errors.Join(err, file.Close())
+}
+
+// compact writes the journal anew, with a line for each frontend.
+func (j *journal) compact() error {
+	text, err := journalFormat.Encode(thisBoot())
+	if err != nil {
+		return err
+	}
+	text = append(text, '\n')
+	for _, f := range slices.SortedFunc(maps.Keys(j.ours), svc.Frontend.Compare) {
+		text = fmt.Appendf(text, "+%s\n", f)
+	}
+	j.lines = len(j.ours)
+	_, err = statefile.Write(j.path, text, 0o600)
+	return err
+}
+
+func (j *journal) delete() error { return statefile.Remove(j.path) }

@@ -1,0 +1,135 @@
+package userspace
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// udpIdle is conntrack's timeout for a UDP stream.
+	udpIdle = 120 * time.Second
+	// sessionQueue is how many datagrams may wait for one endpoint.
+	sessionQueue = 256
+)
+
+// buffers lends room for the largest datagram, so that a socket that waits holds none.
+var buffers = sync.Pool{New: func() any { return new([1 << 16]byte) }}
+
+// receive waits for one datagram.
+func receive(c *net.UDPConn) (data []byte, from netip.AddrPort, err error) {
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return nil, from, err
+	}
+	var failure error
+	err = raw.Read(func(fd uintptr) bool {
+		buffer := buffers.Get().(*[1 << 16]byte)
+		defer buffers.Put(buffer)
+		n, sender, err := unix.Recvfrom(int(fd), buffer[:], 0)
+		switch s := sender.(type) {
+		case *unix.SockaddrInet4:
+			from = netip.AddrPortFrom(netip.AddrFrom4(s.Addr), uint16(s.Port))
+		case *unix.SockaddrInet6:
+			from = netip.AddrPortFrom(netip.AddrFrom16(s.Addr), uint16(s.Port))
+		}
+		data, failure = bytes.Clone(buffer[:max(n, 0)]), err
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	if err != nil {
+		return nil, from, err
+	}
+	return data, from, failure
+}
+
+func (e *Engine) listenUDP(gateway netip.Addr, p *pool) (err error) {
+	if p.datagrams, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(gateway, 0))); err != nil {
+		return err
+	}
+	p.socket = netip.AddrPortFrom(gateway, p.datagrams.LocalAddr().(*net.UDPAddr).AddrPort().Port())
+	e.workers.Go(func() { e.dispatch(p) })
+	return nil
+}
+
+// dispatch hands each datagram to its client's session.
+func (e *Engine) dispatch(p *pool) {
+	var sessions sync.Map
+	for {
+		data, client, err := receive(p.datagrams)
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			continue
+		}
+		queue, known := sessions.Load(client)
+		if !known {
+			queue = make(chan []byte, sessionQueue)
+			sessions.Store(client, queue)
+		}
+		select {
+		case queue.(chan []byte) <- data:
+		default:
+		}
+		if !known {
+			e.workers.Go(func() {
+				defer sessions.Delete(client)
+				e.session(p, client, queue.(chan []byte))
+			})
+		}
+	}
+}
+
+// session serves one client until it falls silent. When an endpoint refuses a datagram, the next is
+// sent the same one; when an endpoint leaves, the client's next datagram picks another.
+func (e *Engine) session(p *pool, client netip.AddrPort, queue chan []byte) {
+	for len(queue) > 0 {
+		last, refused := <-queue, true
+		for endpoint := range e.candidates(p, client.Addr()) {
+			if last, refused = e.exchange(p, client, endpoint, last, queue); !refused {
+				break
+			}
+		}
+	}
+}
+
+// exchange relays between a client and one endpoint, starting with a datagram. It returns the last
+// that it sent, and whether the endpoint refused.
+func (e *Engine) exchange(p *pool, client, endpoint netip.AddrPort, last []byte, queue chan []byte) (_ []byte, refused bool) {
+	server, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(endpoint))
+	if err != nil {
+		return last, true
+	}
+	defer server.Close()
+	ctx, end := context.WithCancelCause(e.closing)
+	defer end(nil)
+	defer p.track(client.Addr(), endpoint, func() { end(nil) })()
+	e.workers.Go(func() {
+		for {
+			data, _, err := receive(server)
+			if err != nil && !errors.Is(err, unix.EMSGSIZE) {
+				end(err)
+				return
+			} else if err == nil {
+				_ = server.SetReadDeadline(time.Now().Add(udpIdle))
+				_, _ = p.datagrams.WriteToUDPAddrPort(data, client) // A datagram may be lost.
+			}
+		}
+	})
+	for {
+		_ = server.SetReadDeadline(time.Now().Add(udpIdle))
+		if _, err := server.Write(last); errors.Is(err, unix.ECONNREFUSED) {
+			return last, true
+		}
+		select {
+		case last = <-queue:
+		case <-ctx.Done():
+			return last, errors.Is(context.Cause(ctx), unix.ECONNREFUSED) || errors.Is(context.Cause(ctx), unix.EHOSTUNREACH)
+		}
+	}
+}
