@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -40,7 +41,7 @@ func execute(ctx context.Context, root *cobra.Command, args []string) int {
 	// Whatever fails before a command's own code starts is wrong usage.
 	started := false
 	prepare(root, &started)
-	root.SetArgs(args)
+	root.SetArgs(withTwoDashes(root, args))
 	cmd, err := root.ExecuteContextC(ctx)
 	if err == nil {
 		return 0
@@ -48,7 +49,9 @@ func execute(ctx context.Context, root *cobra.Command, args []string) int {
 	if status, ok := errors.AsType[exitStatus](err); ok {
 		return int(status)
 	}
-	root.PrintErrf("twill: %v\n", err)
+	for line := range strings.SplitSeq(err.Error(), "\n") {
+		root.PrintErrln("twill:", printable(strings.ReplaceAll(line, "\t", " ")))
+	}
 	if !started || errors.As(err, new(usageError)) {
 		root.PrintErrf("See '%s --help'.\n", cmd.CommandPath())
 		return statusUsage

@@ -14,5 +14,7 @@ func newRoot() *cobra.Command {
 			return flagsFromEnvironment(cmd.Flags(), "TWILL_")
 		},
 	}
+	root.AddCommand(newDaemonCommand(), newStatusCommand(), newNetworkCommand(), newServiceCommand(), newApplyCommand(),
+		newRunCommand(), newResetCommand(), newDemoCommand(), newVersionCommand())
 	return root
 }

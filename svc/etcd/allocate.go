@@ -171,7 +171,7 @@ func (a *allocator) clusterIP(id svc.ID, family netip.Addr, had []netip.Addr) (n
 	start, resumed := a.last[network]
 	if !resumed {
 		start = first
-		for range min(255, 1<<min(max(first.BitLen()-network.Bits()-4, 0), 8)-1) {
+		for range 1 << min(max(first.BitLen()-network.Bits()-4, 0), 8) {
 			start = start.Next()
 		}
 	}

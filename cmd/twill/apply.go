@@ -1,0 +1,59 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"twill/internal/servicefile"
+	"twill/internal/store"
+	"twill/svc/etcd"
+)
+
+func newApplyCommand() *cobra.Command {
+	var files []string
+	cmd := &cobra.Command{
+		Use:   "apply -f FILE",
+		Short: "Create or replace the services in a file",
+		Long: "Create or replace the services in a file of YAML or JSON: twill's own form, or Kubernetes Services with\n" +
+			"their EndpointSlices. Nothing is written unless all of it is valid. An interrupted apply can be run again.",
+		Args: cobra.NoArgs,
+	}
+	cmd.Flags().StringArrayVarP(&files, "file", "f", nil, "`file` to read, or - for standard input; may be repeated")
+	return withStore(cmd, func(cmd *cobra.Command, _ []string, s *store.Store) error {
+		set, err := readServiceFiles(cmd, files)
+		if err != nil {
+			return err
+		}
+		results, err := etcd.New(s).Apply(cmd.Context(), set.Drafts)
+		if refused, ok := errors.AsType[*etcd.DraftError](err); ok {
+			return set.Locate(refused.Index, refused.Err)
+		} else if err != nil {
+			return err
+		}
+		for _, note := range set.Notes {
+			cmd.PrintErrln("twill:", printable(note))
+		}
+		return printResults(cmd, nil, results...)
+	})
+}
+
+func readServiceFiles(cmd *cobra.Command, files []string) (*servicefile.Set, error) {
+	if len(files) == 0 {
+		return nil, usagef("name a file with -f")
+	}
+	set := new(servicefile.Set)
+	for _, name := range files {
+		input, err := openInput(cmd, name)
+		if err != nil {
+			return nil, err
+		}
+		if name == "-" {
+			name = "standard input"
+		}
+		if err := errors.Join(set.Read(name, input), input.Close()); err != nil {
+			return nil, err
+		}
+	}
+	return set, set.Finish()
+}

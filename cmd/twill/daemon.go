@@ -1,0 +1,162 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"twill/daemon"
+)
+
+// daemonFlags is the daemon's config, with the flags that do not map to one field of it.
+type daemonFlags struct {
+	daemon.Config
+	file          string
+	marginMinutes int
+	noFullyRandom bool
+	healthIP      netip.Addr
+	healthPort    uint16
+	kubernetes    bool
+	printVersion  bool
+}
+
+func newDaemonCommand() *cobra.Command {
+	f := &daemonFlags{Config: daemon.DefaultConfig(), healthIP: netip.IPv4Unspecified()}
+	cmd := &cobra.Command{
+		Use:   "daemon",
+		Short: "Run this node",
+		Long: "Run this node. It takes flanneld's flags, with one dash or two, and its FLANNELD_* variables.\n" +
+			"A flag wins over TWILL_<FLAG>, that over FLANNELD_<FLAG>, and that over --config.",
+		Example: "  twill daemon --etcd-endpoints http://192.0.2.1:2379 --ip-masq",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.complete(cmd.Flags()); err != nil {
+				return usageError{err}
+			}
+			if f.printVersion {
+				_, err := fmt.Fprintln(cmd.ErrOrStderr(), version())
+				return err
+			}
+			f.Log = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+			d, err := daemon.New(f.Config)
+			if err != nil {
+				return usageError{err}
+			}
+			return d.Run(cmd.Context())
+		},
+	}
+	cmd.Flags().SortFlags = false
+	f.addNodeFlags(cmd.Flags())
+	f.addServiceFlags(cmd.Flags())
+	f.addFlannelOnlyFlags(cmd.Flags())
+	return cmd
+}
+
+func (f *daemonFlags) addNodeFlags(flags *pflag.FlagSet) {
+	flags.StringVar(&f.file, "config", "", "YAML `file` of flag names and their values")
+	flags.StringVar(&f.NodeName, "node-name", f.NodeName, "the node's `name`")
+	flags.Lookup("node-name").DefValue = "the host name"
+	addStoreFlags(flags, &f.Store)
+	flags.DurationVar(&f.LeaseTTL, "subnet-lease-ttl", f.LeaseTTL, "life of the lease key that flannel nodes read")
+	flags.IntVar(&f.marginMinutes, "subnet-lease-renew-margin", int(f.RenewMargin.Minutes()), "`minutes` before its end at which that key is renewed")
+
+	flags.Var(listOf(&f.Interfaces, "name", func(s string) (string, error) { return s, nil }), "iface", "interface or address that reaches the other nodes; may be repeated")
+	flags.Var(list[*regexp.Regexp]{&f.InterfacePatterns, "pattern", regexp.Compile, true}, "iface-regex", "pattern for that address or interface; may be repeated")
+	flags.Var(valueOf(&f.CanReach, "ip", parseAddr), "iface-can-reach", "use the interface that leads to this address")
+	flags.Var(valueOf(&f.PublicIP, "ip", parseAddr), "public-ip", "IPv4 address at which the other nodes reach this one")
+	flags.Var(valueOf(&f.PublicIPv6, "ip", parseAddr), "public-ipv6", "IPv6 address at which the other nodes reach this one")
+
+	flags.BoolVar(&f.Masquerade, "ip-masq", false, "masquerade what leaves the pod network")
+	flags.Var(listOf(&f.MasqueradeExcept, "cidrs", parsePrefix), "ip-masq-except", "destinations that see the pod's own address")
+	flags.BoolVar(&f.noFullyRandom, "ip-masq-fully-random-disable", false, "keep source ports where possible")
+	flags.BoolVar(&f.Routing.ForwardRules, "iptables-forward-rules", true, "let pod and service traffic through forward chains that drop by default")
+
+	flags.Var(valueOf(&f.healthIP, "ip", parseAddr), "healthz-ip", "address of /healthz and /readyz")
+	flags.Uint16Var(&f.healthPort, "healthz-port", 0, "`port` of /healthz and /readyz; 0 is off")
+	addPathFlags(flags, &f.Paths)
+	flags.StringVar(&f.Plugin, "cni-plugin", "", "`file` to install as the CNI binary, if not the twill-cni beside twill")
+	flags.StringArrayVar(&f.ChainedPlugins, "cni-chain", nil, "`JSON` entry of a plugin to run after twill's; may be repeated")
+}
+
+func (f *daemonFlags) addServiceFlags(flags *pflag.FlagSet) {
+	r := &f.Routing
+	flags.Var(textValue(&r.Engine, "engine"), "services", "auto, ipvs, nftables, userspace or off")
+	flags.StringVar(&r.Zone, "zone", "", "the node's `zone`, for services that prefer near endpoints")
+	flags.Var(listOf(&r.NodePortRanges, "cidrs", parsePrefix), "nodeport-addresses", "serve node ports only on the node's addresses in these ranges")
+	flags.BoolVar(&r.NodePortLoopback, "nodeport-loopback", false, "serve node ports on 127.0.0.1 too")
+	flags.DurationVar(&r.DrainTimeout, "drain-timeout", r.DrainTimeout, "how long a removed endpoint keeps its TCP and SCTP connections")
+	flags.IntVar(&f.ConntrackPerCore, "conntrack-max-per-core", f.ConntrackPerCore, "raise the machine's limit on tracked connections to this `number` per core; 0 leaves it")
+	flags.Uint32Var(&f.MarkMask, "mark-mask", f.MarkMask, "the three `bits` of the packet mark that twill may use")
+	flags.Lookup("mark-mask").DefValue = "0x" + strconv.FormatUint(uint64(f.MarkMask), 16)
+	flags.Var(textValue(&f.ProxyHealth, "ip:port"), "healthz-bind-address", "where to serve kube-proxy's /healthz and /livez, as a rule 0.0.0.0:10256")
+	flags.Var(textValue(&f.ProxyMode, "ip:port"), "metrics-bind-address", "where to serve kube-proxy's /proxyMode, as a rule 127.0.0.1:10249")
+}
+
+// addFlannelOnlyFlags lets flanneld's command line start twill. They are left out of the help.
+func (f *daemonFlags) addFlannelOnlyFlags(flags *pflag.FlagSet) {
+	theirs := pflag.NewFlagSet("flanneld", pflag.ContinueOnError)
+	theirs.BoolVar(&f.printVersion, "version", false, "")
+	theirs.BoolVar(&f.kubernetes, "kube-subnet-mgr", false, "")
+	for _, name := range []string{"ip-blackhole-route", "set-node-network-unavailable"} {
+		theirs.Bool(name, false, "")
+	}
+	for _, name := range []string{"iptables-resync", "kube-api-url", "kubeconfig-file", "kube-annotation-prefix", "net-config-path", "v", "vmodule", "log_backtrace_at"} {
+		theirs.String(name, "", "")
+	}
+	theirs.VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
+	flags.AddFlagSet(theirs)
+}
+
+// complete reads the sources that rank below the command line, and fills in the config.
+func (f *daemonFlags) complete(flags *pflag.FlagSet) error {
+	if err := flagsFromEnvironment(flags, "FLANNELD_"); err != nil {
+		return err
+	}
+	if f.file != "" {
+		if err := flagsFromFile(flags, f.file); err != nil {
+			return err
+		}
+	}
+	if f.kubernetes {
+		return errors.New("--kube-subnet-mgr: this release keeps its state in etcd only; give --etcd-endpoints")
+	}
+	f.Version, f.FullyRandom, f.RenewMargin = version(), !f.noFullyRandom, time.Duration(f.marginMinutes)*time.Minute
+	if f.healthPort != 0 {
+		f.Health = netip.AddrPortFrom(f.healthIP, f.healthPort)
+	}
+	// Other processes are given these paths, and have other working folders.
+	for _, path := range []*string{&f.Paths.StateDir, &f.Paths.RunDir, &f.Paths.CNIDataDir, &f.Store.CAFile, &f.Store.CertFile, &f.Store.KeyFile} {
+		if absolute, err := filepath.Abs(*path); err == nil && *path != "" {
+			*path = absolute
+		}
+	}
+	return nil
+}
+
+// withTwoDashes respells the daemon's flags that have one dash, as Go's flag package allows.
+func withTwoDashes(root *cobra.Command, args []string) []string {
+	if len(args) == 0 || args[0] != "daemon" {
+		return args
+	}
+	cmd, _, _ := root.Find(args[:1])
+	args = slices.Clone(args)
+	for i := 1; i < len(args); i++ {
+		name, _, joined := strings.Cut(strings.TrimLeft(args[i], "-"), "=")
+		if flag := cmd.Flags().Lookup(name); flag != nil && strings.HasPrefix(args[i], "-") {
+			if args[i] = "--" + strings.TrimLeft(args[i], "-"); !joined && flag.NoOptDefVal == "" {
+				i++ // The next word is its value.
+			}
+		}
+	}
+	return args
+}

@@ -1,0 +1,133 @@
+package main
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"twill/internal/servicefile"
+	"twill/svc"
+)
+
+// serviceFlags is the flags that describe a service.
+type serviceFlags struct {
+	flags *pflag.FlagSet
+	given svc.Service
+	// nodePorts and healthPort hold 0 for one that is to be allocated.
+	nodePorts, healthPort []uint16
+	affinity              time.Duration
+	add                   []svc.Endpoint
+	remove                []netip.Addr
+}
+
+func addServiceFlags(flags *pflag.FlagSet) *serviceFlags {
+	f := &serviceFlags{flags: flags}
+	s := &f.given
+	flags.Var(listOf(&s.ClusterIPs, "ip", parseAddr), "ip", "cluster IP, one of each family at most; without it, one is allocated in every service network")
+	flags.Var(listOf(&s.Ports, "port", servicefile.ParsePort), "port", "PORT[:TARGET][/tcp|udp|sctp]; may be repeated")
+	flags.Var(listOf(&s.Endpoints, "endpoint", servicefile.ParseEndpoint), "endpoint", "IP[=WEIGHT], where weight 0 drains; may be repeated")
+	flags.Var(listOf(&f.nodePorts, "port", parsePortOrAuto), "node-port", "node port for each --port in turn, or auto")
+	flags.Var(listOf(&s.ExternalIPs, "ip", parseAddr), "external-ip", "further address for the ports; may be repeated")
+	flags.Var(listOf(&s.LoadBalancerIPs, "ip", parseAddr), "load-balancer-ip", "further address that --source-range guards; may be repeated")
+	flags.Var(listOf(&s.SourceRanges, "cidr", parsePrefix), "source-range", "clients that may use the load-balancer addresses; may be repeated")
+	flags.Var(listOf(&f.healthPort, "port", parsePortOrAuto), "health-check-node-port", "where a balancer asks whether a node has an endpoint, or auto")
+	flags.Var(textValue(&s.InternalPolicy, "policy"), "internal-traffic-policy", "cluster, or local to keep cluster IP traffic on the client's node")
+	flags.Var(textValue(&s.ExternalPolicy, "policy"), "external-traffic-policy", "cluster, or local to keep outside traffic on its node, with the client's address")
+	flags.DurationVar(&f.affinity, "affinity", 0, "keep a client on one endpoint until it has made no connection for this long")
+	flags.Var(textValue(&s.Scheduler, "name"), "scheduler", "random, rr, wrr, lc, wlc, lblc, lblcr, dh, sh, sed, nq, mh, fo, ovf or twos")
+	flags.Var(textValue(&s.Prefer, "place"), "prefer", "endpoints to use while there are any: anywhere, zone or node")
+	return f
+}
+
+func (f *serviceFlags) addEndpointEdits() {
+	f.flags.Var(listOf(&f.add, "endpoint", servicefile.ParseEndpoint), "add-endpoint", "IP[=WEIGHT] to add, or to give another weight; may be repeated")
+	f.flags.Var(listOf(&f.remove, "ip", parseAddr), "remove-endpoint", "endpoint to remove; may be repeated")
+}
+
+// apply changes a draft as the flags that were given say.
+func (f *serviceFlags) apply(d *svc.Draft) error {
+	s, g := &d.Service, &f.given
+	for name, set := range map[string]func(){
+		"ip":                      func() { s.ClusterIPs = g.ClusterIPs },
+		"port":                    func() { s.Ports = replacePorts(s.Ports, g.Ports) },
+		"endpoint":                func() { s.Endpoints = slices.Clone(g.Endpoints) },
+		"external-ip":             func() { s.ExternalIPs = g.ExternalIPs },
+		"load-balancer-ip":        func() { s.LoadBalancerIPs = g.LoadBalancerIPs },
+		"source-range":            func() { s.SourceRanges = g.SourceRanges },
+		"internal-traffic-policy": func() { s.InternalPolicy = g.InternalPolicy },
+		"external-traffic-policy": func() { s.ExternalPolicy = g.ExternalPolicy },
+		"scheduler":               func() { s.Scheduler = g.Scheduler },
+		"prefer":                  func() { s.Prefer = g.Prefer },
+		"affinity":                func() { s.AffinitySeconds = uint32(f.affinity / time.Second) },
+	} {
+		if f.flags.Changed(name) {
+			set()
+		}
+	}
+	if f.affinity < 0 || f.affinity%time.Second != 0 || f.affinity > svc.MaxAffinitySeconds*time.Second {
+		return usagef("--affinity must be whole seconds, from 0s for none to 24h")
+	}
+	if err := f.applyNodePorts(d); err != nil {
+		return err
+	}
+	return f.editEndpoints(s)
+}
+
+// replacePorts keeps the name and the node port of a port that stays.
+func replacePorts(old, given []svc.Port) []svc.Port {
+	ports := slices.Clone(given)
+	for i, p := range ports {
+		for _, o := range old {
+			if o.Port == p.Port && o.Protocol == p.Protocol {
+				ports[i].Name, ports[i].NodePort = o.Name, o.NodePort
+			}
+		}
+	}
+	return ports
+}
+
+func (f *serviceFlags) applyNodePorts(d *svc.Draft) error {
+	s := &d.Service
+	if f.flags.Changed("node-port") {
+		d.NodePorts = slices.Contains(f.nodePorts, 0)
+		if len(f.nodePorts) > len(s.Ports) {
+			return usagef("there are %d node ports for %d ports", len(f.nodePorts), len(s.Ports))
+		}
+		for i := range s.Ports {
+			if s.Ports[i].NodePort = 0; i < len(f.nodePorts) {
+				s.Ports[i].NodePort = f.nodePorts[i]
+			}
+		}
+	}
+	if f.flags.Changed("health-check-node-port") || f.flags.Changed("external-traffic-policy") && s.ExternalPolicy == svc.Cluster {
+		s.HealthCheckNodePort = 0
+	}
+	for _, port := range f.healthPort {
+		s.HealthCheckNodePort, d.HealthCheck = port, port == 0
+	}
+	return nil
+}
+
+func (f *serviceFlags) editEndpoints(s *svc.Service) error {
+	for _, addr := range f.remove {
+		before := len(s.Endpoints)
+		if s.Endpoints = slices.DeleteFunc(s.Endpoints, func(e svc.Endpoint) bool { return e.Addr == addr }); len(s.Endpoints) == before {
+			return fmt.Errorf("service %q has no endpoint %s; `twill service show %[1]s` lists them", s.ID(), addr)
+		}
+	}
+	for _, added := range f.add {
+		known := false
+		for i := range s.Endpoints {
+			if e := &s.Endpoints[i]; e.Addr == added.Addr {
+				e.Weight, e.State, known = added.Weight, added.State, true
+			}
+		}
+		if !known {
+			s.Endpoints = append(s.Endpoints, added)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,115 @@
+package lab
+
+import (
+	"encoding/binary"
+	"errors"
+	"net"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+)
+
+// The ports on which a capture looks for a tunnel's packets.
+const vxlanPort, udpPort = 8472, 8285
+
+// A Packet is a TCP or UDP packet that passed a link.
+type Packet struct {
+	Link     string
+	Outgoing bool
+	Header
+	// Inner is the packet that it carries, if it is a tunnel's.
+	Inner *Header
+}
+
+// A Header is what the lab reads of a packet.
+type Header struct {
+	From, To netip.AddrPort
+	// SYN says that the packet opens a TCP connection.
+	SYN bool
+}
+
+// A Capture holds the packets that have passed a host's links.
+type Capture struct {
+	host *Host
+	fd   int
+}
+
+// Capture starts to record on every link of the host.
+func (h *Host) Capture() (*Capture, error) {
+	c := &Capture{host: h}
+	return c, h.Do(func() (err error) {
+		const everyProtocol = unix.ETH_P_ALL << 8 // in network order
+		if c.fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, everyProtocol); err == nil {
+			_ = unix.SetsockoptInt(c.fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20) // Without root, the default must do.
+		}
+		return err
+	})
+}
+
+// Stop ends the capture and returns its packets, in order.
+func (c *Capture) Stop() (packets []Packet, err error) {
+	defer func() { err = errors.Join(err, unix.Close(c.fd)) }()
+	names := map[int]string{}
+	if err := c.host.Do(func() error {
+		links, err := net.Interfaces()
+		for _, l := range links {
+			names[l.Index] = l.Name
+		}
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	for buffer := make([]byte, 256); ; {
+		n, from, err := unix.Recvfrom(c.fd, buffer, 0)
+		if errors.Is(err, unix.EAGAIN) {
+			return packets, nil
+		} else if err != nil {
+			return nil, err
+		}
+		if p, ok := parsePacket(buffer[:n]); ok {
+			link := from.(*unix.SockaddrLinklayer)
+			p.Link, p.Outgoing = names[link.Ifindex], link.Pkttype == unix.PACKET_OUTGOING
+			packets = append(packets, p)
+		}
+	}
+}
+
+func parsePacket(data []byte) (Packet, bool) {
+	outer, payload, ok := parseHeader(data)
+	p := Packet{Header: outer}
+	const vxlanAndEthernet = 8 + 14
+	if outer.To.Port() == vxlanPort {
+		payload = payload[min(vxlanAndEthernet, len(payload)):]
+	} else if outer.To.Port() != udpPort {
+		return p, ok
+	}
+	if inner, _, ok := parseHeader(payload); ok {
+		p.Inner = &inner
+	}
+	return p, ok
+}
+
+// parseHeader also returns the payload of a UDP packet.
+func parseHeader(data []byte) (h Header, payload []byte, ok bool) {
+	var (
+		from, to netip.Addr
+		protocol byte
+	)
+	switch {
+	case len(data) >= 20 && data[0] == 0x45:
+		from, to, protocol, data = netip.AddrFrom4([4]byte(data[12:])), netip.AddrFrom4([4]byte(data[16:])), data[9], data[20:]
+	case len(data) >= 40 && data[0]>>4 == 6:
+		from, to, protocol, data = netip.AddrFrom16([16]byte(data[8:])), netip.AddrFrom16([16]byte(data[24:])), data[6], data[40:]
+	}
+	switch {
+	case protocol == unix.IPPROTO_UDP && len(data) >= 8:
+		payload = data[8:]
+	case protocol == unix.IPPROTO_TCP && len(data) >= 20:
+		const syn, ack = 0x02, 0x10
+		h.SYN = data[13]&(syn|ack) == syn
+	default:
+		return h, nil, false
+	}
+	h.From, h.To = netip.AddrPortFrom(from, binary.BigEndian.Uint16(data)), netip.AddrPortFrom(to, binary.BigEndian.Uint16(data[2:]))
+	return h, payload, true
+}

@@ -1,0 +1,106 @@
+// Package podrun makes pods the way a container runtime does: through libcni, with the network
+// list that the daemon installed.
+package podrun
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/containernetworking/cni/libcni"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"twill/internal/kernel"
+	"twill/internal/layout"
+	"twill/internal/netns"
+	"twill/internal/pods"
+)
+
+// Spec is what a pod asks for. All of it is optional.
+type Spec struct {
+	Name      string
+	Labels    map[string]string
+	Addrs     []netip.Addr
+	HostPorts []pods.HostPort
+}
+
+// A Pod is a network namespace on the pod network.
+type Pod struct {
+	*netns.Namespace
+	Addrs []netip.Addr
+
+	cni     *libcni.CNIConfig
+	list    *libcni.NetworkConfigList
+	runtime *libcni.RuntimeConf
+}
+
+// Start makes a pod on the node whose network namespace the calling thread is in.
+func Start(ctx context.Context, paths layout.Paths, spec Spec) (_ *Pod, err error) {
+	p := &Pod{cni: libcni.NewCNIConfigWithCacheDir([]string{paths.CNIBinDir}, paths.CNIDataDir, nil)}
+	if p.list, err = loadList(paths, spec.Labels); err != nil {
+		return nil, err
+	}
+	if p.Namespace, err = netns.New(); err != nil {
+		return nil, fmt.Errorf("%w; only root may start a pod", err)
+	}
+	p.runtime = spec.runtimeConf(p.Path())
+	answer, err := p.cni.AddNetworkList(ctx, p.list, p.runtime)
+	var result *current.Result
+	if err == nil {
+		result, err = current.NewResultFromResult(answer)
+	}
+	if err != nil {
+		_ = p.Stop(context.WithoutCancel(ctx)) // The first error is the one to tell.
+		return nil, err
+	}
+	for _, ip := range result.IPs {
+		p.Addrs = append(p.Addrs, kernel.Addr(ip.Address.IP))
+	}
+	return p, nil
+}
+
+func loadList(paths layout.Paths, labels map[string]string) (*libcni.NetworkConfigList, error) {
+	text, err := os.ReadFile(paths.Conflist())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%w; the daemon writes it once it is ready: see `twill status`", err)
+	} else if err != nil {
+		return nil, err
+	}
+	list, err := libcni.NetworkConfFromBytes(text)
+	if err != nil || len(list.Plugins) == 0 {
+		return nil, errors.Join(fmt.Errorf("%s is not a CNI network list; delete it, and the daemon writes it anew", paths.Conflist()), err)
+	}
+	var pairs []map[string]string
+	for key, value := range labels {
+		pairs = append(pairs, map[string]string{"key": key, "value": value})
+	}
+	list.Plugins[0], err = libcni.InjectConf(list.Plugins[0], map[string]any{"args": map[string]any{"cni": map[string]any{"labels": pairs}}})
+	return list, err
+}
+
+func (s Spec) runtimeConf(namespace string) *libcni.RuntimeConf {
+	var mappings []json.RawMessage
+	for _, p := range s.HostPorts {
+		hostIP, _ := p.HostIP.MarshalText() // It never fails, and gives "" for none.
+		mappings = append(mappings, fmt.Appendf(nil, `{"hostPort":%d,"containerPort":%d,"protocol":%q,"hostIP":%q}`, p.Port, p.PodPort, p.Protocol, hostIP))
+	}
+	return &libcni.RuntimeConf{
+		ContainerID: "twill-" + strings.ToLower(rand.Text()), NetNS: namespace, IfName: "eth0",
+		Args:           [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_NAME", s.Name}},
+		CapabilityArgs: map[string]any{"ips": s.Addrs, "portMappings": mappings},
+	}
+}
+
+// Check is CNI's CHECK. Like Stop, it is called in the node's namespace.
+func (p *Pod) Check(ctx context.Context) error { return p.cni.CheckNetworkList(ctx, p.list, p.runtime) }
+
+// Stop takes the pod off the network.
+func (p *Pod) Stop(ctx context.Context) error {
+	return errors.Join(p.cni.DelNetworkList(ctx, p.list, p.runtime), p.Close())
+}

@@ -1,0 +1,136 @@
+package servicefile
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"twill/svc"
+)
+
+// ownService is the model's own JSON, where a port or an endpoint may also be one word.
+type ownService struct {
+	svc.Service
+	Ports             []ownPort     `json:"ports"`
+	Endpoints         []ownEndpoint `json:"endpoints"`
+	AllocateNodePorts bool          `json:"allocateNodePorts"`
+	// Created is the store's to say.
+	Created ignored `json:"created"`
+}
+
+type ownPort struct{ svc.Port }
+
+type ownEndpoint struct {
+	svc.Endpoint
+	Weight *uint16 `json:"weight"`
+}
+
+func (p *ownPort) parseWord(word string) (err error) {
+	p.Port, err = ParsePort(word)
+	return err
+}
+
+func (e *ownEndpoint) parseWord(word string) (err error) {
+	e.Endpoint, err = ParseEndpoint(word)
+	return err
+}
+
+func (s *Set) addOwn(d *decoder, p place) error {
+	own, err := decode[ownService](d, p)
+	if err != nil {
+		return err
+	}
+	draft := svc.Draft{Service: own.Service, NodePorts: own.AllocateNodePorts}
+	for _, port := range own.Ports {
+		draft.Service.Ports = append(draft.Service.Ports, port.Port)
+	}
+	for _, e := range own.Endpoints {
+		if e.Weight != nil {
+			weigh(&e.Endpoint, *e.Weight)
+		}
+		draft.Service.Endpoints = append(draft.Service.Endpoints, e.Endpoint)
+	}
+	return s.append(draft, origin{place: p})
+}
+
+// weigh gives weight 0 the meaning that it has in other balancers.
+func weigh(e *svc.Endpoint, weight uint16) {
+	if e.Weight = weight; weight == 0 && e.State == svc.Ready {
+		e.State = svc.Draining
+	}
+}
+
+// ParsePort reads PORT[:TARGET][/PROTOCOL].
+func ParsePort(word string) (p svc.Port, err error) {
+	numbers, protocol, hasProtocol := strings.Cut(word, "/")
+	if hasProtocol {
+		if err := p.Protocol.UnmarshalText([]byte(protocol)); err != nil {
+			return p, err
+		}
+	}
+	port, target, hasTarget := strings.Cut(numbers, ":")
+	if p.Port = parseNumber(port); hasTarget {
+		p.TargetPort = parseNumber(target)
+	}
+	if p.Port == 0 || hasTarget && p.TargetPort == 0 {
+		return p, fmt.Errorf("%q is not PORT[:TARGET][/PROTOCOL] with numbers from 1 to 65535, such as 80:8080/tcp", word)
+	}
+	return p, nil
+}
+
+func parseNumber(text string) uint16 {
+	n, err := strconv.ParseUint(text, 10, 16)
+	if err != nil {
+		return 0
+	}
+	return uint16(n)
+}
+
+// ParseEndpoint reads IP[=WEIGHT].
+func ParseEndpoint(word string) (e svc.Endpoint, err error) {
+	addr, weight, hasWeight := strings.Cut(word, "=")
+	if e.Addr, err = netip.ParseAddr(addr); err != nil {
+		return e, fmt.Errorf("%q is not IP[=WEIGHT], such as 10.244.1.5=2; an endpoint's port is the target of the service's", word)
+	}
+	if hasWeight {
+		n, err := strconv.ParseUint(weight, 10, 16)
+		if err != nil {
+			return e, fmt.Errorf("the weight in %q is not a number from 0 to 65535", word)
+		}
+		weigh(&e, uint16(n))
+	}
+	return e, nil
+}
+
+// Marshal writes a service as a YAML document that Read takes back.
+func Marshal(s svc.Service) ([]byte, error) {
+	s.Created = time.Time{}
+	// By way of JSON, the fields keep the model's names and order.
+	text, err := json.Marshal(s)
+	if err != nil {
+		return nil, err
+	}
+	var document yaml.Node
+	if err := yaml.Unmarshal(text, &document); err != nil {
+		return nil, err
+	}
+	useBlockStyle(&document)
+	var out bytes.Buffer
+	encoder := yaml.NewEncoder(&out)
+	encoder.SetIndent(2)
+	err = encoder.Encode(&document)
+	return out.Bytes(), err
+}
+
+func useBlockStyle(n *yaml.Node) {
+	n.Style = 0
+	for _, c := range n.Content {
+		useBlockStyle(c)
+	}
+}
