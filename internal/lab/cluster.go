@@ -139,18 +139,34 @@ func (c *Cluster) WipeEtcd() error {
 	return os.RemoveAll(filepath.Join(c.dir, "etcd"))
 }
 
-// AddNodes adds nodes and starts their daemons, and returns once each is ready and knows the others.
-func (c *Cluster) AddNodes(ctx context.Context, count int) error {
-	for range count {
-		n, err := c.AddMachine()
+// plug gives a host an eth0 on the nodes' link. Its card is the same for the same number, so that
+// neighbours need not learn another after a reboot.
+func (c *Cluster) plug(h *Host, port string, card int) error {
+	if err := c.Router.Do(func() error {
+		lan, err := netlink.LinkByName("lan")
 		if err != nil {
 			return err
 		}
-		if err := n.Start(); err != nil {
-			return err
-		}
+		attrs := netlink.NewLinkAttrs()
+		attrs.Name, attrs.MasterIndex = port, lan.Attrs().Index
+		veth := netlink.NewVeth(attrs)
+		veth.PeerName, veth.PeerNamespace, veth.PeerHardwareAddr = "eth0", netlink.NsFd(h.Fd()), []byte{2, 0, 0, 0, 0, byte(card)}
+		return netlink.LinkAdd(veth)
+	}); err != nil {
+		return fmt.Errorf("plug in %s: %w", h.Name, err)
 	}
-	return c.AwaitMesh(ctx)
+	return errors.Join(c.Router.Configure(port, nil, nil), h.Configure("eth0", OnLink(h.Addrs), c.Router.Addrs))
+}
+
+// AddOutsider adds a host that is on the nodes' link, at the address with a number, and is no node.
+func (c *Cluster) AddOutsider(name string, number int) (*Host, error) {
+	h, err := NewHost(name)
+	if err != nil {
+		return nil, err
+	}
+	h.Addrs = c.LAN(number)
+	c.Router.keep(h.Namespace)
+	return h, c.plug(h, name, number)
 }
 
 // AwaitMesh returns once every node is ready and routes to all the others.

@@ -198,6 +198,9 @@ func parseAnswer(line string) (a Answer) {
 	return a
 }
 
+// SetPatience changes how long each further request may take.
+func (c *Conn) SetPatience(d time.Duration) { c.patience = d }
+
 // Ask sends one request, with padding bytes beside its number, and checks the echo.
 func (c *Conn) Ask(padding int) (Answer, error) {
 	c.requests++

@@ -12,8 +12,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/vishvananda/netlink"
-
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/localapi"
@@ -68,22 +66,7 @@ func (n *Node) Port() string { return fmt.Sprintf("port%d-%d", n.number, n.boots
 // Plug gives the node its eth0.
 func (n *Node) Plug() error {
 	n.boots++
-	router := n.cluster.Router
-	if err := router.Do(func() error {
-		lan, err := netlink.LinkByName("lan")
-		if err != nil {
-			return err
-		}
-		attrs := netlink.NewLinkAttrs()
-		attrs.Name, attrs.MasterIndex = n.Port(), lan.Attrs().Index
-		veth := netlink.NewVeth(attrs)
-		// The same card each time, so that neighbours need not learn another.
-		veth.PeerName, veth.PeerNamespace, veth.PeerHardwareAddr = "eth0", netlink.NsFd(n.Fd()), []byte{2, 0, 0, 0, 0, byte(n.number)}
-		return netlink.LinkAdd(veth)
-	}); err != nil {
-		return fmt.Errorf("plug in %s: %w", n.Name, err)
-	}
-	return errors.Join(router.Configure(n.Port(), nil, nil), n.Configure("eth0", OnLink(n.Addrs), router.Addrs))
+	return n.cluster.plug(n.Host, n.Port(), n.number)
 }
 
 func (n *Node) powerOff() {

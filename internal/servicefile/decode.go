@@ -29,6 +29,8 @@ type decoder struct {
 	fields map[reflect.Type]map[string][]int
 }
 
+func newDecoder(budget int) *decoder { return &decoder{budget, map[reflect.Type]map[string][]int{}} }
+
 func decode[T any](d *decoder, p place) (value T, err error) {
 	err = d.value(p, reflect.ValueOf(&value).Elem())
 	return value, err
@@ -180,17 +182,21 @@ func (d *decoder) entry(key place, name string, value *yaml.Node, v reflect.Valu
 
 // fieldsOf lists a struct's fields by JSON name. An outer field hides an embedded one.
 func (d *decoder) fieldsOf(t reflect.Type) map[string][]int {
-	if d.fields[t] == nil {
-		fields := map[string][]int{}
-		for _, f := range reflect.VisibleFields(t) {
-			if name, _, _ := strings.Cut(f.Tag.Get("json"), ","); name != "" {
-				fields[name] = f.Index
+	if fields, known := d.fields[t]; known {
+		return fields
+	}
+	fields := map[string][]int{}
+	for f := range t.Fields() {
+		if name, _, _ := strings.Cut(f.Tag.Get("json"), ","); name != "" {
+			fields[name] = f.Index
+		} else if f.Anonymous {
+			for name, index := range d.fieldsOf(f.Type) {
+				if fields[name] == nil {
+					fields[name] = slices.Concat(f.Index, index)
+				}
 			}
 		}
-		if d.fields == nil {
-			d.fields = map[reflect.Type]map[string][]int{}
-		}
-		d.fields[t] = fields
 	}
-	return d.fields[t]
+	d.fields[t] = fields
+	return fields
 }

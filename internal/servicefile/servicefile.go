@@ -85,7 +85,7 @@ func (s *Set) Read(name string, r io.Reader) error {
 		return &Error{File: name, Reason: fmt.Sprintf("larger than the limit of %d MiB; split it", MaxSize>>20)}
 	}
 	// Aliases let a small file stand for a huge one.
-	d := &decoder{budget: 4*len(data) + 1<<20}
+	d := newDecoder(4*len(data) + 1<<20)
 	for parser := yaml.NewDecoder(bytes.NewReader(data)); ; {
 		var document yaml.Node
 		if err := parser.Decode(&document); errors.Is(err, io.EOF) {

@@ -3,6 +3,7 @@ package routing
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"maps"
 	"net/netip"
@@ -25,9 +26,10 @@ const sweepRest = 3
 // once for UDP, whose flows would otherwise stay for as long as they are busy, and for the other
 // protocols when their time to drain is over. It works beside the loop that programs the kernel.
 type endings struct {
-	drain time.Duration
-	log   *slog.Logger
-	wake  chan struct{}
+	families []netlink.InetFamily
+	drain    time.Duration
+	log      *slog.Logger
+	wake     chan struct{}
 
 	// mu is held while the kernel is programmed, so that a flow is never judged by older routes
 	// than those that made it.
@@ -48,8 +50,16 @@ type pairing struct {
 	endpoint netip.AddrPort
 }
 
-func newEndings(drain time.Duration, log *slog.Logger) *endings {
-	return &endings{drain: drain, log: log, wake: make(chan struct{}, 1), retired: map[svc.Frontend]int{}, deadlines: map[pairing]time.Time{}}
+func newEndings(networks []netip.Prefix, drain time.Duration, log *slog.Logger) *endings {
+	e := &endings{drain: drain, log: log, wake: make(chan struct{}, 1), retired: map[svc.Frontend]int{}, deadlines: map[pairing]time.Time{}}
+	for _, network := range networks {
+		family := netlink.InetFamily(unix.AF_INET6)
+		if network.Addr().Is4() {
+			family = unix.AF_INET
+		}
+		e.families = append(e.families, family)
+	}
+	return e
 }
 
 // replace has sync program all routes, and then looks at every flow. sync returns the frontends
@@ -128,7 +138,7 @@ func (e *endings) sweepSoonLocked() {
 func (e *endings) run(ctx context.Context) {
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
-	for {
+	for failing := false; ; {
 		select {
 		case <-ctx.Done():
 			return
@@ -136,9 +146,11 @@ func (e *endings) run(ctx context.Context) {
 		case <-ticker.C:
 		}
 		start := time.Now()
-		if err := e.sweep(start); err != nil {
+		err := e.sweep(start)
+		if err != nil && !failing {
 			e.log.Warn("stale flows could not be removed", "error", err)
 		}
+		failing = err != nil
 		select {
 		case <-ctx.Done():
 		case <-time.After(sweepRest * time.Since(start)):
@@ -151,14 +163,18 @@ func (e *endings) sweep(now time.Time) error {
 	if !due {
 		return nil
 	}
-	_, err := kernel.Dump(func() (uint, error) {
-		return netlink.ConntrackDeleteFilters(netlink.ConntrackTable, unix.AF_UNSPEC, staleAt{e, now})
-	})
+	var err error
+	for _, family := range e.families {
+		_, failure := kernel.Dump(func() (uint, error) {
+			return netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, staleAt{e, now})
+		})
+		err = errors.Join(err, failure)
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err != nil {
 		e.due = true
-		return errors.Join(errors.New("sweep conntrack; the kernel needs nf_conntrack_netlink"), err)
+		return fmt.Errorf("sweep conntrack: %w; the kernel needs nf_conntrack_netlink", err)
 	}
 	maps.DeleteFunc(e.retired, func(_ svc.Frontend, sweeps int) bool { return sweeps < number })
 	maps.DeleteFunc(e.deadlines, func(_ pairing, deadline time.Time) bool { return deadline.Before(now) })

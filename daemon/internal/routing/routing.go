@@ -100,7 +100,7 @@ func New(c Config) (*Router, error) {
 	r := &Router{
 		config: c, firewall: f, wake: make(chan struct{}, 1), calls: make(chan func()), stopped: make(chan struct{}), moved: true,
 		table: svc.NewTable(), services: map[svc.ID]*svc.Service{}, notices: newNotices(), saver: newSaver(c.Paths),
-		endings: newEndings(c.DrainTimeout, c.Log),
+		endings: newEndings(c.Firewall.Networks, c.DrainTimeout, c.Log),
 	}
 	r.node.Store(new(svc.Node))
 	r.updated.Store(new(time.Time))
