@@ -12,6 +12,7 @@ import (
 	"twill/internal/bridge"
 	"twill/internal/kernel"
 	"twill/internal/layout"
+	"twill/internal/podrun"
 	"twill/internal/pods"
 	"twill/internal/statefile"
 	"twill/internal/store"
@@ -59,7 +60,8 @@ func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 		for _, port := range ports {
 			errs = append(errs, kernel.DeleteLink(port.Attrs().Name))
 		}
-		errs = append(errs, pods.Erase(p), kernel.DeleteLink(layout.Bridge), removeTunnels(s.saved.Tunnels, subnet.Config{}), statefile.Remove(p.SubnetFile))
+		errs = append(errs, pods.Erase(p), podrun.Forget(p),
+			kernel.DeleteLink(layout.Bridge), removeTunnels(s.saved.Tunnels, subnet.Config{}), statefile.Remove(p.SubnetFile))
 	}
 	if target, _ := os.Readlink(loopbackPlugin(p)); target == layout.CNIPlugin {
 		errs = append(errs, statefile.Remove(loopbackPlugin(p)))

@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/containernetworking/cni/libcni"
@@ -20,7 +21,11 @@ import (
 	"twill/internal/layout"
 	"twill/internal/netns"
 	"twill/internal/pods"
+	"twill/internal/statefile"
 )
+
+// idPrefix starts the container id of each pod.
+const idPrefix = "twill-"
 
 // Spec is what a pod asks for. All of it is optional.
 type Spec struct {
@@ -91,7 +96,7 @@ func (s Spec) runtimeConf(namespace string) *libcni.RuntimeConf {
 		mappings = append(mappings, fmt.Appendf(nil, `{"hostPort":%d,"containerPort":%d,"protocol":%q,"hostIP":%q}`, p.Port, p.PodPort, p.Protocol, hostIP))
 	}
 	return &libcni.RuntimeConf{
-		ContainerID: "twill-" + strings.ToLower(rand.Text()), NetNS: namespace, IfName: "eth0",
+		ContainerID: idPrefix + strings.ToLower(rand.Text()), NetNS: namespace, IfName: "eth0",
 		Args:           [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_NAME", s.Name}},
 		CapabilityArgs: map[string]any{"ips": s.Addrs, "portMappings": mappings},
 	}
@@ -103,4 +108,17 @@ func (p *Pod) Check(ctx context.Context) error { return p.cni.CheckNetworkList(c
 // Stop takes the pod off the network.
 func (p *Pod) Stop(ctx context.Context) error {
 	return errors.Join(p.cni.DelNetworkList(ctx, p.list, p.runtime), p.Close())
+}
+
+// Forget deletes what libcni remembers of the pods that were never stopped.
+func Forget(paths layout.Paths) error {
+	dir := filepath.Join(paths.CNIDataDir, "results")
+	entries, _ := os.ReadDir(dir) // There is none before the first pod.
+	var errs []error
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), layout.CNINetwork+"-"+idPrefix) {
+			errs = append(errs, statefile.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return errors.Join(errs...)
 }

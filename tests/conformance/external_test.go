@@ -1,16 +1,10 @@
 package conformance
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"net/netip"
-	"strings"
-	"syscall"
-	"time"
 
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
@@ -79,9 +73,9 @@ var externalCases = []testCase{
 		s.ExternalPolicy, s.HealthCheckNodePort = svc.Local, c.uniquePort()
 		port := s.HealthCheckNodePort
 		c.apply(s)
-		response, body := c.get(c.R, c.B.Addr(c.family), port, "/any", http.StatusOK)
+		body := c.get(c.R, c.B.Addr(c.family), port, "/any", http.StatusOK)
 		labtest.Contains(c, body, fmt.Sprintf(`{"service":{"namespace":"","name":%q},"localEndpoints":2,"serviceProxyHealthy":true}`, s.Name))
-		labtest.Contains(c, response.Get("X-Load-Balancing-Endpoint-Weight")+response.Get("Content-Type"), "2application/json")
+		labtest.Contains(c, body, "X-Load-Balancing-Endpoint-Weight: 2\r", "Content-Type: application/json\r", "nosniff")
 		c.get(c.R, c.A.Addr(c.family), port, "/", http.StatusServiceUnavailable)
 		s.ExternalPolicy, s.HealthCheckNodePort = svc.Cluster, 0
 		c.apply(s)
@@ -98,9 +92,9 @@ var externalCases = []testCase{
 		c.reaches(c.R, c.nodePort(s, c.B), c.b1)
 	}},
 	{"40 kube-proxy's ports and conntrack timeouts", tcpOnly, func(c *trial) {
-		_, body := c.get(c.R, c.A.Addr(c.family), proxyHealthPort, "/healthz", http.StatusOK)
+		body := c.get(c.R, c.A.Addr(c.family), proxyHealthPort, "/healthz", http.StatusOK)
 		labtest.Contains(c, body, `"lastUpdated":"2`, `"healthy":true`)
-		_, body = c.get(c.A, netip.MustParseAddr("127.0.0.1"), proxyModePort, "/proxyMode", http.StatusOK)
+		body = c.get(c.A, netip.MustParseAddr("127.0.0.1"), proxyModePort, "/proxyMode", http.StatusOK)
 		labtest.Contains(c, body, c.engine)
 		for setting, least := range map[kernel.Sysctl]int{"close_wait": 3600, "established": 86400} {
 			labtest.Check(c, c.A.Do(func() error {
@@ -127,24 +121,10 @@ var externalCases = []testCase{
 	}},
 }
 
-// get makes an HTTP request that must have a status.
-func (c *trial) get(from *lab.Host, addr netip.Addr, port uint16, path string, status int) (http.Header, string) {
+// get makes an HTTP request that must have a status, and returns the whole answer.
+func (c *trial) get(from *lab.Host, addr netip.Addr, port uint16, path string, status int) string {
 	c.Helper()
-	var conn net.Conn
-	labtest.Check(c, from.Do(func() (err error) {
-		conn, err = net.DialTimeout("tcp", netip.AddrPortFrom(addr, port).String(), labtest.Patience())
-		return err
-	}))
-	defer conn.Close()
-	labtest.Check(c, conn.SetDeadline(time.Now().Add(labtest.Patience())))
-	_, err := fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", path)
-	labtest.Check(c, err)
-	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
-	labtest.Check(c, err)
-	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	if err != nil && !errors.Is(err, syscall.ECONNRESET) || response.StatusCode != status {
-		c.Fatalf("GET %s:%d%s: status %d, %v; want %d: %s", addr, port, path, response.StatusCode, err, status, strings.TrimSpace(string(body)))
-	}
-	return response.Header, string(body)
+	answer := labtest.Get(c, from, netip.AddrPortFrom(addr, port), path)
+	labtest.Contains(c, answer, fmt.Sprint("HTTP/1.0 ", status))
+	return answer
 }

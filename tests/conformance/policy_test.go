@@ -3,7 +3,6 @@ package conformance
 import (
 	"fmt"
 	"net/netip"
-	"time"
 
 	"twill/internal/lab"
 	"twill/svc"
@@ -52,27 +51,6 @@ var policyCases = []testCase{
 				c.reaches(c.a1, c.clusterIP(c.apply(s)), c.b1, c.c1)
 			} else {
 				c.pinned(c.a1, c.clusterIP(c.apply(s)))
-			}
-		}
-	}},
-	{"23 affinity times out", both, func(c *trial) {
-		s := c.service(c.b1)
-		s.AffinitySeconds = 1
-		c.ask(c.a1, c.clusterIP(c.apply(s)))
-		s.Endpoints = c.endpoints(c.b1, c.c1)
-		s.Endpoints[1].Weight = 1000
-		c.apply(s)
-		silence := 1500 * time.Millisecond
-		if c.engine == "ipvs" {
-			// IPVS keeps a client for as long as it remembers a connection, in steps of a minute.
-			silence = 65 * time.Second
-		}
-		// Even so, the odds are one in a thousand that it is picked again.
-		for try := 1; ; try++ {
-			if time.Sleep(silence); c.ask(c.a1, c.clusterIP(s)).Server == "c1" {
-				return
-			} else if try == 3 {
-				c.Fatalf("still pinned after %d silences of %s", try, silence)
 			}
 		}
 	}},

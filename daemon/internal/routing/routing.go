@@ -197,8 +197,8 @@ func (r *Router) pass() {
 		r.absorb(u)
 	}
 	if !r.loaded && offline {
-		// What is in the kernel is at least as new as what was saved.
-		if r.firewall.HasEngine(string(r.engineName)) {
+		// What is in the kernel is at least as new as what was saved, but a proxy has nothing there.
+		if r.engineName != Userspace && r.firewall.HasEngine(string(r.engineName)) {
 			r.report(nil)
 			return
 		}

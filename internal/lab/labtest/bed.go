@@ -4,11 +4,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
+	"net"
+	"net/netip"
 	"os/exec"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"twill/internal/kernel"
 	"twill/internal/lab"
@@ -219,13 +223,35 @@ func Dial(t testing.TB, from *lab.Host, to svc.Frontend) *lab.Conn {
 	return c
 }
 
-// Sh runs one of the machine's tools on a host, with arguments that hold no spaces.
-func Sh(t testing.TB, h *lab.Host, line string) string {
+// Command returns a command of one of the machine's tools, with arguments that hold no spaces.
+func Command(t testing.TB, line string) *exec.Cmd {
 	t.Helper()
 	words := strings.Fields(line)
-	out, err := h.Run(exec.Command(Tool(t, words[0]), words[1:]...))
+	return exec.Command(Tool(t, words[0]), words[1:]...)
+}
+
+// Sh runs such a command on a host. It must succeed.
+func Sh(t testing.TB, h *lab.Host, line string) string {
+	t.Helper()
+	out, err := h.Run(Command(t, line))
 	Check(t, err)
 	return out
+}
+
+// Get makes an HTTP request, and returns the whole answer as text.
+func Get(t testing.TB, from *lab.Host, to netip.AddrPort, path string) string {
+	t.Helper()
+	var conn net.Conn
+	Check(t, from.Do(func() (err error) {
+		conn, err = net.DialTimeout("tcp", to.String(), Patience())
+		return err
+	}))
+	defer conn.Close()
+	_, err := fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", path)
+	Check(t, errors.Join(err, conn.SetDeadline(time.Now().Add(Patience()))))
+	answer, err := io.ReadAll(conn)
+	Check(t, err)
+	return string(answer)
 }
 
 // Twill runs a twill command on a node, which must succeed.

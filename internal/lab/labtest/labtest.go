@@ -203,7 +203,7 @@ func Engines(t *testing.T, test func(t *testing.T, engine string)) {
 // Tool returns the path of a program, and skips the test if there is none.
 func Tool(t testing.TB, name string) string {
 	t.Helper()
-	for _, dir := range []string{"", "/usr/sbin/", "/sbin/", "/usr/lib/cni/"} {
+	for _, dir := range []string{"", "/usr/sbin/", "/sbin/"} {
 		if path, err := exec.LookPath(dir + name); err == nil {
 			return path
 		}

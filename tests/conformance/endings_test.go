@@ -1,0 +1,341 @@
+package conformance
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"twill/internal/lab"
+	"twill/internal/lab/labtest"
+	"twill/svc"
+)
+
+// A pair is a cluster of its own, for the cases that restart daemons or change their flags: a
+// client on one node, and two servers on the other.
+type pair struct {
+	*labtest.Bed
+	node             *lab.Node
+	client, old, new *lab.Pod
+}
+
+func newPair(t *testing.T, engine string, flags ...string) *pair {
+	b := labtest.New(t, 2, labtest.On(engine, lab.Dual, flags...))
+	return &pair{b, b.Nodes[0], labtest.Pod(t, b.Nodes[0], "client"), labtest.Pod(t, b.Nodes[1], "old"), labtest.Pod(t, b.Nodes[1], "new")}
+}
+
+// each returns a frontend for each cluster IP of a service.
+func each(s svc.Service, protocol svc.Protocol) (frontends []svc.Frontend) {
+	for _, addr := range s.ClusterIPs {
+		frontends = append(frontends, lab.At(protocol, addr, 80))
+	}
+	return frontends
+}
+
+func (p *pair) dial(t *testing.T, s svc.Service, protocol svc.Protocol) (conns []*lab.Conn) {
+	t.Helper()
+	for _, to := range each(s, protocol) {
+		conn := labtest.Dial(t, p.client.Host, to)
+		_, err := conn.Ask(0)
+		labtest.Check(t, err)
+		conns = append(conns, conn)
+	}
+	return conns
+}
+
+// ends waits until a connection is reset or closed. Silence is not an end.
+func ends(t *testing.T, conn *lab.Conn) {
+	t.Helper()
+	labtest.Eventually(t, func() error {
+		_, err := conn.Ask(0)
+		if timedOut(err) {
+			t.Fatalf("the connection to %s hangs", conn.RemoteAddr())
+		}
+		if err == nil {
+			return errors.New("the connection goes on")
+		}
+		return nil
+	})
+}
+
+func TestDrainHasADeadline(t *testing.T) {
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		t.Parallel()
+		const drain = 3 * time.Second
+		p := newPair(t, engine, "--drain-timeout", drain.String())
+		removed, kept := p.Apply(t, labtest.Web("removed", p.old.Host)), p.Apply(t, labtest.Web("kept", p.old.Host))
+		doomed, spared := p.dial(t, removed, svc.TCP), p.dial(t, kept, svc.TCP)
+
+		start := time.Now()
+		p.Put(t, labtest.Web("removed", p.new.Host))
+		kept.Endpoints = labtest.Endpoints(p.old.Host, p.new.Host)
+		kept.Endpoints[0].State, kept.Endpoints[1].State = svc.Terminating, svc.Terminating
+		p.Put(t, kept)
+		for _, conn := range doomed {
+			if ends(t, conn); time.Since(start) < drain {
+				t.Fatalf("the connection ended %s after its endpoint was removed, before the deadline of %s", time.Since(start), drain)
+			}
+		}
+		for _, conn := range spared {
+			_, err := conn.Ask(0)
+			labtest.Check(t, err)
+		}
+	})
+}
+
+// Case 23.
+func TestAffinityTimesOut(t *testing.T) {
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		t.Parallel()
+		p, silence := newPair(t, engine), 1500*time.Millisecond
+		if engine == "ipvs" {
+			// IPVS keeps a client for as long as it remembers a connection, in steps of a minute.
+			labtest.Sh(t, p.node.Host, "ipvsadm --set 0 0 5")
+			silence = 70 * time.Second
+		}
+		s := labtest.Web("web", p.old.Host)
+		s.AffinitySeconds, s.Scheduler = 1, svc.WeightedRoundRobin
+		s = p.Apply(t, s)
+		askAll := func() (servers string) {
+			for _, conn := range append(p.dial(t, s, svc.TCP), p.dial(t, s, svc.UDP)...) {
+				answer, err := conn.Ask(0)
+				if stream, ok := conn.Conn.(*net.TCPConn); ok {
+					err = errors.Join(err, stream.SetLinger(0)) // After a reset it is soon forgotten.
+				}
+				labtest.Check(t, errors.Join(err, conn.Close()))
+				servers += answer.Server + " "
+			}
+			return servers
+		}
+		askAll()
+		s.Endpoints = labtest.Endpoints(p.old.Host, p.new.Host)
+		s.Endpoints[2].Weight, s.Endpoints[3].Weight = 1000, 1000
+		p.Apply(t, s)
+		// The odds are one in a thousand that a client picks the old endpoint again.
+		for try := 1; ; try++ {
+			if time.Sleep(silence); askAll() == "new new new new " {
+				return
+			} else if try == 3 {
+				t.Fatalf("still pinned after %d silences of %s", try, silence)
+			}
+		}
+	})
+}
+
+// Case 38, with the faults around a restart.
+func TestRestart(t *testing.T) {
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		t.Parallel()
+		p := newPair(t, engine)
+		stable, moved := p.Apply(t, labtest.Web("stable", p.old.Host)), p.Apply(t, labtest.Web("moved", p.old.Host))
+		deleted := labtest.Web("deleted", p.old.Host)
+		deleted.Ports[1].NodePort = 30053
+		p.Apply(t, deleted)
+		streams, movedFlows := p.dial(t, stable, svc.TCP), p.dial(t, moved, svc.UDP)
+		deletedFlow := labtest.Dial(t, p.Router, lab.At(svc.UDP, p.node.Addrs[0], 30053))
+		_, err := deletedFlow.Ask(0)
+		labtest.Check(t, err)
+
+		p.node.Kill()
+		if engine != "userspace" {
+			p.dial(t, stable, svc.TCP)
+		}
+		p.Put(t, labtest.Web("moved", p.new.Host))
+		labtest.Check(t, p.Catalog.Delete(labtest.Context(t), "deleted"))
+		labtest.Start(t, p.node)
+
+		c := &trial{T: t}
+		for _, conn := range movedFlows {
+			conn.SetPatience(labtest.Glance())
+			flow{c, conn}.movesTo(p.new.Host, labtest.EchoPort)
+		}
+		deletedFlow.SetPatience(labtest.Glance())
+		flow{c, deletedFlow}.stops()
+		for _, conn := range streams {
+			if engine == "userspace" {
+				ends(t, conn)
+			} else if _, err := conn.Ask(0); err != nil {
+				t.Fatalf("a connection did not outlive the restart: %v", err)
+			}
+		}
+	})
+}
+
+// The rest of case 38.
+func TestFirewallReload(t *testing.T) {
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		t.Parallel()
+		p := newPair(t, engine, "--nodeport-loopback")
+		s := labtest.Web("web", p.old.Host)
+		s.Ports[0].NodePort, s.AffinitySeconds = 30080, 60
+		s = p.Apply(t, s)
+		c := &trial{T: t, world: &world{}}
+		labtest.PodOf(t, p.node, c.publishing(netip.Addr{}, 8000))
+		for _, damage := range []string{"nft list ruleset", "nft flush ruleset", "nft flush chain inet twill postrouting", "nft flush table inet twill-" + engine} {
+			labtest.Sh(t, p.node.Host, damage)
+			for _, to := range each(s, svc.TCP) {
+				labtest.Reach(t, p.client.Host, to)
+			}
+			labtest.Reach(t, p.client.Host, lab.At(svc.TCP, p.Router.Addrs[0], 7))
+			labtest.Reach(t, p.Router, lab.At(svc.TCP, p.node.Addrs[0], 8000))
+			labtest.Reach(t, p.node.Host, lab.At(svc.TCP, localhost, 30080))
+		}
+	})
+}
+
+func TestNodePortAddresses(t *testing.T) {
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		t.Parallel()
+		p := newPair(t, engine, "--nodeport-addresses", "192.0.2.64/26")
+		s := labtest.Web("web", p.old.Host)
+		s.Ports[0].NodePort = 30080
+		p.Apply(t, s)
+		added := p.LAN(70)[:1]
+		labtest.Check(t, p.node.Configure("eth0", lab.OnLink(added), nil))
+		labtest.Reach(t, p.Router, lab.At(svc.TCP, added[0], 30080))
+		c := &trial{T: t}
+		c.refused(p.Router, lab.At(svc.TCP, p.node.Addrs[0], 30080))
+		c.refused(p.node.Host, lab.At(svc.TCP, localhost, 30080))
+	})
+}
+
+// load makes short connections at a steady rate until it is stopped.
+type load struct {
+	done, failed atomic.Int64
+	firstError   atomic.Pointer[error]
+	// flying is held for reading by each connection while it lasts.
+	flying  sync.RWMutex
+	stopped atomic.Bool
+	workers sync.WaitGroup
+}
+
+func startLoad(from *lab.Host, to []svc.Frontend, perSecond int) *load {
+	l := new(load)
+	l.workers.Go(func() {
+		for start, n := time.Now(), 0; !l.stopped.Load(); n++ {
+			time.Sleep(time.Until(start.Add(time.Duration(n) * time.Second / time.Duration(perSecond))))
+			l.flying.RLock()
+			l.workers.Go(func() {
+				defer l.flying.RUnlock()
+				if _, err := from.Ask(to[n%len(to)], labtest.Patience()); err != nil {
+					l.failed.Add(1)
+					l.firstError.CompareAndSwap(nil, &err)
+				}
+				l.done.Add(1)
+			})
+		}
+	})
+	return l
+}
+
+// await returns once a number of further connections are done, and those begun before have ended.
+func (l *load) await(t *testing.T, count int) {
+	t.Helper()
+	goal := l.done.Load() + int64(count)
+	l.flying.Lock()
+	l.flying.Unlock() //nolint:gocritic,staticcheck // Getting the lock is the wait.
+	labtest.Eventually(t, func() error {
+		if done := l.done.Load(); done < goal {
+			return fmt.Errorf("%d connections are done, want %d", done, goal)
+		}
+		return nil
+	})
+}
+
+func (l *load) stop(t *testing.T) {
+	t.Helper()
+	l.stopped.Store(true)
+	if l.workers.Wait(); l.failed.Load() > 0 {
+		t.Fatalf("%d of %d connections failed, the first with: %v", l.failed.Load(), l.done.Load(), *l.firstError.Load())
+	}
+}
+
+func rate() int { return 1000 / labtest.Slowdown() / labtest.Slowdown() }
+
+// Case 39, and the same through a cluster IP.
+func TestRollingReplacement(t *testing.T) {
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		p := newPair(t, engine)
+		running := []*lab.Pod{p.old, p.new, labtest.Pod(t, p.Nodes[1], "third")}
+		for round, name := range []string{"cluster IP", "load balancer, Cluster", "load balancer, Local"} {
+			s := labtest.Web("web", running[0].Host, running[1].Host, running[2].Host)
+			s.LoadBalancerIPs, s.ExternalPolicy = lab.Dual.Pick("203.0.113.10", "2001:db8:1::10"), []svc.Policy{2: svc.Local}[round]
+			s = p.Apply(t, s)
+			from, to := p.client.Host, each(s, svc.TCP)
+			if round > 0 {
+				from, to = p.Router, each(svc.Service{ClusterIPs: s.LoadBalancerIPs}, svc.TCP)
+				for _, addr := range s.LoadBalancerIPs {
+					labtest.Check(t, p.Router.Route(addr, p.Nodes[round-1].Host))
+				}
+			}
+			start, l := time.Now(), startLoad(from, to, rate())
+			for i := range 3 {
+				fresh := labtest.Pod(t, p.Nodes[1], fmt.Sprint("pod-", round, i))
+				s.Endpoints = append(s.Endpoints, labtest.Endpoints(fresh.Host)...)
+				s.Endpoints[0].State, s.Endpoints[1].State = svc.Terminating, svc.Terminating
+				p.Apply(t, s)
+				l.await(t, rate()/4)
+				s.Endpoints = s.Endpoints[2:]
+				p.Apply(t, s)
+				labtest.Check(t, running[0].Remove(labtest.Context(t)))
+				running = append(running[1:], fresh)
+				l.await(t, rate()/4)
+			}
+			l.stop(t)
+			t.Logf("%s: %d connections, %.0f a second, none failed", name, l.done.Load(), float64(l.done.Load())/time.Since(start).Seconds())
+		}
+	})
+}
+
+func TestChangeOfEngine(t *testing.T) {
+	for _, engines := range [][]string{{"nftables", "userspace"}, {"userspace", "nftables"}, {"nftables", "ipvs"}, {"ipvs", "nftables"}} {
+		from, to := engines[0], engines[1]
+		t.Run(from+" to "+to, func(t *testing.T) {
+			if from == "ipvs" || to == "ipvs" {
+				labtest.NeedEngine(t, "ipvs")
+			} else {
+				labtest.NeedEngine(t, "userspace")
+			}
+			p := newPair(t, from)
+			s := p.Apply(t, labtest.Web("web", p.old.Host))
+			open := p.dial(t, s, svc.TCP)
+			// The proxy serves nothing while its daemon is down.
+			l := new(load)
+			if from != "userspace" {
+				l = startLoad(p.client.Host, each(s, svc.TCP), rate()/4)
+				l.await(t, rate()/10)
+			}
+			labtest.Check(t, p.node.Stop())
+			p.node.Flags = []string{"--services", to}
+			if status := labtest.Start(t, p.node); status.Engine != to {
+				t.Fatalf("the engine is %s", status.Engine)
+			}
+			if from != "userspace" {
+				l.await(t, rate()/10)
+			}
+			l.stop(t)
+			p.dial(t, s, svc.TCP)
+			for _, conn := range open {
+				if from == "userspace" {
+					ends(t, conn)
+				} else if _, err := conn.Ask(0); err != nil && from == "nftables" || timedOut(err) {
+					t.Errorf("an open connection: %v", err)
+				}
+			}
+			left := labtest.Sh(t, p.node.Host, "nft list tables") + labtest.Sh(t, p.node.Host, "ip rule") + labtest.Sh(t, p.node.Host, "ip route show table all proto 116")
+			if from == "ipvs" {
+				left += labtest.Sh(t, p.node.Host, "ipvsadm -Sn")
+			}
+			for _, trace := range append(map[string][]string{"ipvs": {"7116", "7117", "-A "}}[from], "twill-"+from) {
+				if strings.Contains(left, trace) {
+					t.Errorf("%q is left behind in:\n%s", trace, left)
+				}
+			}
+		})
+	}
+}

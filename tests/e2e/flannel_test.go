@@ -1,0 +1,50 @@
+package e2e
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+
+	"twill/internal/lab"
+	"twill/internal/lab/labtest"
+	"twill/subnet"
+	"twill/svc"
+)
+
+func TestBesideFlannel(t *testing.T) {
+	labtest.NeedEngine(t, "nftables")
+	for _, tc := range []struct {
+		backend subnet.BackendType
+		stack   lab.Stack
+	}{{subnet.VXLAN, lab.IPv4}, {subnet.HostGW, lab.IPv4}, {subnet.UDP, lab.IPv4}, {subnet.VXLAN, lab.Dual}, {subnet.HostGW, lab.Dual}} {
+		t.Run(string(tc.backend)+"/"+string(tc.stack), func(t *testing.T) {
+			labtest.NeedRoot(t)
+			b := labtest.Empty(t, lab.Options{Stack: tc.stack, Backend: lab.BackendOf(tc.backend)})
+			theirs, ours := b.Machine(t), b.Machine(t)
+			b.StartFlannel(t, theirs)
+			asFlanneld := func(n *lab.Node) lab.Status {
+				labtest.Check(t, n.StartProcess(n.Command(append([]string{"daemon"}, b.FlannelArgs(n)...)...)))
+				return labtest.Ready(t, n)
+			}
+			asFlanneld(ours)
+			old, young := labtest.Pod(t, theirs, "flannel-pod"), labtest.Pod(t, ours, "twill-pod")
+			talk := func() {
+				labtest.ReachPod(t, old.Host, young.Host)
+				labtest.ReachPod(t, young.Host, old.Host)
+				for i := range old.Addrs {
+					transfer(t, old.Host, lab.At(svc.TCP, young.Addrs[i], labtest.EchoPort))
+					transfer(t, young.Host, lab.At(svc.TCP, old.Addrs[i], labtest.EchoPort))
+				}
+			}
+			talk()
+
+			// Twill adopts the lease of the flanneld that it replaces, and its running pod goes on.
+			labtest.Check(t, theirs.Stop())
+			status := asFlanneld(theirs)
+			if !slices.EqualFunc(status.Subnets, old.Addrs, netip.Prefix.Contains) {
+				t.Fatalf("twill took %v, and flannel's pod has %v", status.Subnets, old.Addrs)
+			}
+			talk()
+		})
+	}
+}

@@ -1,0 +1,214 @@
+// Package engines holds each service engine to one law: the kernel depends on the services alone,
+// not on the changes that led to them.
+package engines
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/nftables"
+	mobyipvs "github.com/moby/ipvs"
+	"pgregory.net/rapid"
+
+	"twill/internal/bridge"
+	"twill/internal/firewall"
+	"twill/internal/lab"
+	"twill/internal/lab/labtest"
+	"twill/internal/netns"
+	"twill/internal/svctest"
+	"twill/svc"
+	"twill/svc/ipvs"
+	"twill/svc/nft"
+	"twill/svc/userspace"
+)
+
+func TestMain(m *testing.M) { labtest.Main(m) }
+
+// A step sets one service, or deletes it if it has no ports, and may then restart the engine.
+type step struct {
+	Service svc.Service
+	Restart bool
+}
+
+func TestKernelIsWhatAFreshStartMakes(t *testing.T) {
+	labtest.Check(t, flag.Set("rapid.checks", fmt.Sprint(100/labtest.Slowdown())))
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		rapid.Check(t, func(t *rapid.T) {
+			steps := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
+				s := step{svctest.Service().Draw(t, "service"), rapid.IntRange(0, 9).Draw(t, "restart") == 9}
+				if rapid.IntRange(0, 4).Draw(t, "delete") == 4 {
+					s.Service.Ports = nil
+				}
+				return s
+			}), 1, 20).Draw(t, "steps")
+
+			var changed, fresh []string
+			table := svc.NewTable()
+			if err := errors.Join(
+				onNode(engine, func(n *node) (err error) { changed, err = n.replay(table, steps); return err }),
+				onNode(engine, func(n *node) (err error) { fresh, err = n.replay(table, nil); return err }),
+			); err != nil {
+				t.Fatal(err)
+			}
+			if diff := cmp.Diff(fresh, changed); diff != "" {
+				t.Fatalf("a fresh start (-) and the changes (+) differ:\n%s", diff)
+			}
+		})
+	})
+}
+
+type node struct {
+	name, stateDir string
+	firewall       *firewall.Firewall
+	engine         svc.Engine
+}
+
+func onNode(engine string, use func(*node) error) error {
+	ns, err := netns.New()
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	dir, err := os.MkdirTemp(lab.Scratch, "")
+	if err != nil {
+		return err
+	}
+	return ns.Do(func() error {
+		if _, err := bridge.Ensure(svctest.Node().Subnets, 1400); err != nil {
+			return err
+		}
+		n := &node{name: engine, stateDir: dir}
+		defer n.stop()
+		return use(n)
+	})
+}
+
+func (n *node) stop() {
+	if n.engine != nil {
+		n.engine.Close()
+		n.firewall.Close()
+	}
+}
+
+func (n *node) restart(table *svc.Table) (err error) {
+	n.stop()
+	marks, _ := firewall.MarksIn(firewall.DefaultMarkMask)
+	subnets := svctest.Node().Subnets
+	networks := []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00:10:244::/56")}
+	if n.firewall, err = firewall.New(firewall.Config{Networks: networks, Subnets: subnets, MTU: 1400, Marks: marks, Masquerade: true}); err != nil {
+		return err
+	}
+	switch n.name {
+	case "nftables":
+		n.engine = nft.New(n.firewall)
+	case "userspace":
+		n.engine = userspace.New(n.firewall, userspace.Config{Subnets: subnets})
+	default:
+		if n.engine, err = ipvs.New(n.firewall, ipvs.Config{StateDir: n.stateDir, Subnets: subnets, Marks: marks}); err != nil {
+			n.engine = nil
+			return err
+		}
+	}
+	table.Changes()
+	return n.engine.Sync(table.Routes())
+}
+
+// replay starts an engine on a table, applies steps, and returns what the kernel then holds.
+func (n *node) replay(table *svc.Table, steps []step) ([]string, error) {
+	if err := n.restart(table); err != nil {
+		return nil, err
+	}
+	for i, s := range steps {
+		table.Set(s.Service.ID(), s.Service.Created, s.Service.Routes(svctest.Node()))
+		apply := func() error { return n.engine.Update(table.Changes()) }
+		if s.Restart {
+			apply = func() error { return n.restart(table) }
+		}
+		if err := apply(); err != nil {
+			return nil, fmt.Errorf("step %d: %w", i, err)
+		}
+	}
+	// Drains end at once, as there are no connections.
+	if err := errors.Join(n.engine.Tend(time.Now().Add(time.Hour)), n.firewall.Verify()); err != nil {
+		return nil, err
+	}
+	lines, err := n.dump()
+	if err != nil || n.name == "userspace" {
+		return lines, err
+	}
+	return lines, n.checkRestartWritesNothing(table)
+}
+
+func (n *node) checkRestartWritesNothing(table *svc.Table) error {
+	conn := new(nftables.Conn)
+	before, err := conn.GetGen()
+	if err = errors.Join(err, n.restart(table)); err != nil {
+		return err
+	}
+	after, err := conn.GetGen()
+	if err == nil && after.ID != before.ID {
+		return errors.New("a restart with nothing changed wrote to nftables")
+	}
+	return err
+}
+
+func (n *node) dump() (lines []string, err error) {
+	add := func(format string, args ...any) { lines = append(lines, fmt.Sprintf(format, args...)) }
+	conn := new(nftables.Conn)
+	chains, err := conn.ListChains()
+	for _, chain := range chains {
+		rules, failure := conn.GetRules(chain.Table, chain)
+		for i, r := range rules {
+			add("%s %s rule %d: %q", chain.Table.Name, chain.Name, i, r.UserData)
+		}
+		err = errors.Join(err, failure)
+	}
+	tables, failure := conn.ListTables()
+	for _, table := range tables {
+		sets, failure := conn.GetSets(table)
+		for _, set := range sets {
+			add("%s set %s", table.Name, set.Name)
+			elements, failure := conn.GetSetElements(set)
+			for _, e := range elements {
+				if n.name == "userspace" && strings.HasPrefix(set.Name, "slots") {
+					e.Val = e.Val[:len(e.Val)-4] // The kernel picks the proxy's ports.
+				}
+				add("%s %s %x: %x", table.Name, set.Name, e.Key, e.Val)
+			}
+			err = errors.Join(err, failure)
+		}
+		err = errors.Join(err, failure)
+	}
+	if err = errors.Join(err, failure); n.name == "ipvs" && err == nil {
+		err = dumpIPVS(add)
+	}
+	slices.Sort(lines)
+	return lines, err
+}
+
+func dumpIPVS(add func(string, ...any)) error {
+	handle, err := mobyipvs.New("")
+	if err != nil {
+		return err
+	}
+	defer handle.Close()
+	services, err := handle.GetServices()
+	for _, s := range services {
+		name := fmt.Sprint(s.Protocol, s.Address, s.Port)
+		add("ipvs %s %s flags %x timeout %d", name, s.SchedName, s.Flags, s.Timeout)
+		destinations, failure := handle.GetDestinations(s)
+		for _, d := range destinations {
+			add("ipvs %s to %s:%d weight %d", name, d.Address, d.Port, d.Weight)
+		}
+		err = errors.Join(err, failure)
+	}
+	return err
+}
