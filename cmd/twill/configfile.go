@@ -57,7 +57,7 @@ func setFromNode(flags *pflag.FlagSet, name string, node *yaml.Node) error {
 	}
 	for _, item := range items {
 		var text string
-		if item.Decode(&text) != nil {
+		if item.Decode(&text) != nil || item.ShortTag() == "!!null" {
 			return errors.New("want a value, or a list of values")
 		}
 		if err := flag.Value.Set(text); err != nil {

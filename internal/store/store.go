@@ -110,8 +110,8 @@ type Store struct {
 	client *clientv3.Client
 }
 
-// Open checks the settings. It does not connect. A test may pass options such as a dialer.
-func Open(s Settings, options ...grpc.DialOption) (*Store, error) {
+// Open checks the settings. It does not connect.
+func Open(s Settings) (*Store, error) {
 	if _, err := s.Hosts(); err != nil {
 		return nil, err
 	}
@@ -128,9 +128,10 @@ func Open(s Settings, options ...grpc.DialOption) (*Store, error) {
 		Endpoints: s.Endpoints, TLS: tlsConfig, Username: s.Username, Password: s.Password,
 		DialKeepAliveTime: keepAlive, DialKeepAliveTimeout: keepAlive / 2,
 		Logger: zap.NewNop(),
-		DialOptions: append(options,
+		DialOptions: []grpc.DialOption{
 			grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: keepAlive / 2}),
-			grpc.WithChainUnaryInterceptor(failFast)),
+			grpc.WithChainUnaryInterceptor(failFast),
+		},
 	}}, nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"runtime"
 	"slices"
 	"strings"
@@ -69,6 +70,8 @@ func decodeService(id svc.ID, value []byte) (svc.Service, error) {
 		return s, err
 	case s.ID() != id:
 		return s, fmt.Errorf("its value is that of %q", s.ID())
+	case slices.ContainsFunc(s.ClusterIPs, netip.Addr.IsUnspecified):
+		return s, errors.New("its cluster IP was never allocated")
 	}
 	return s, s.Validate()
 }

@@ -1,0 +1,56 @@
+package firewall
+
+import (
+	"math"
+	"net/netip"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"twill/svc"
+)
+
+func TestSharesFollowWeights(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var targets []svc.Target
+		weights, slots := 0.0, 0.0
+		for _, w := range rapid.SliceOfN(rapid.Uint16Min(1), 1, 20).Draw(t, "weights") {
+			targets, weights = append(targets, svc.Target{Weight: w}), weights+float64(w)
+		}
+		counts := shares(targets)
+		for _, count := range counts {
+			slots += float64(count)
+		}
+		for i, count := range counts {
+			if got, want := float64(count)/slots, float64(targets[i].Weight)/weights; count < 1 || math.Abs(got-want) > 0.02 || slots > maxSlots+20 {
+				t.Fatalf("target %d has %d of %v slots, want a share of %.3f", i, count, slots, want)
+			}
+		}
+	})
+	if got := shares([]svc.Target{{Weight: 10}, {Weight: 20}, {Weight: 70}}); [3]int(got) != [3]int{1, 2, 7} {
+		t.Errorf("weights 10, 20 and 70 have %v slots", got)
+	}
+}
+
+func TestMarksIn(t *testing.T) {
+	if got, err := MarksIn(0x1005); err != nil || got != (Marks{0x1, 0x4, 0x1000}) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+	for _, mask := range []uint32{0, 0x3, 0xf, 0x4003, 0x10003} {
+		if _, err := MarksIn(mask); err == nil {
+			t.Errorf("the mask %#x was taken", mask)
+		}
+	}
+}
+
+func FuzzFrontendKey(f *testing.F) {
+	f.Add([]byte(frontendKey(svc.Frontend{Addr: netip.MustParseAddrPort("10.0.0.1:53"), Protocol: svc.UDP})))
+	f.Add([]byte(frontendKey(svc.Frontend{Addr: netip.MustParseAddrPort("[fd00::1]:443")})))
+	f.Fuzz(func(t *testing.T, key []byte) {
+		if frontend, ok := parseFrontend(key); ok {
+			if again, _ := parseFrontend([]byte(frontendKey(frontend))); again != frontend {
+				t.Fatalf("%s came back as %s", frontend, again)
+			}
+		}
+	})
+}

@@ -1,0 +1,51 @@
+package ipvs
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"testing"
+
+	"twill/internal/statefile"
+	"twill/svc"
+)
+
+func frontend(port int) svc.Frontend {
+	return svc.Frontend{Addr: netip.AddrPortFrom(netip.MustParseAddr("fd00::1"), uint16(port)), Protocol: svc.UDP}
+}
+
+func TestJournalIsReadBackAsWritten(t *testing.T) {
+	dir := t.TempDir()
+	j, again := newJournal(dir), newJournal(dir)
+	err := j.load()
+	for port := range 1500 { // enough to be compacted on the way
+		if err = errors.Join(err, j.add([]svc.Frontend{frontend(port)})); port%10 != 0 {
+			err = errors.Join(err, j.remove(frontend(port)))
+		}
+	}
+	if err = errors.Join(err, again.load()); err != nil || len(j.ours) != 150 || !maps.Equal(j.ours, again.ours) || j.lines > 1500 {
+		t.Errorf("wrote %d frontends in %d lines and read %d: %v", len(j.ours), j.lines, len(again.ours), err)
+	}
+}
+
+func TestJournalOfAnotherBootOrRelease(t *testing.T) {
+	for head, want := range map[string]error{`{"version":1,"boot":"another"}`: nil, `{"version":2}`: statefile.ErrNewer} {
+		j := newJournal(t.TempDir())
+		if err := errors.Join(os.WriteFile(j.path, []byte(head+"\n+10.0.0.1:80/tcp\n"), 0o600), j.load()); !errors.Is(err, want) || len(j.ours) > 0 {
+			t.Errorf("after %s: %v, %v", head, j.ours, err)
+		}
+	}
+}
+
+func FuzzJournal(f *testing.F) {
+	f.Add("+10.0.0.1:80/tcp\n+[fd00::1]:53/udp\n-10.0.0.1:80/tcp\n\n+10.0.0.2:8")
+	f.Fuzz(func(t *testing.T, text string) {
+		for frontend := range parseEntries(text) {
+			if !parseEntries(fmt.Sprintf("+%s\n", frontend))[frontend] {
+				t.Fatalf("%s cannot be read back", frontend)
+			}
+		}
+	})
+}
