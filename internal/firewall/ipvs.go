@@ -22,6 +22,11 @@ func (f *Firewall) AddIPVS(serves func(*svc.Route) bool, exceptions func(*svc.Ro
 	t.hook("leftover", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityLeftover)
 	// IPVS routes the translated packet afresh, and would follow the mark back into the node.
 	t.rule("unmark", "the mark has done its work", clearMark(marks.Deliver|marks.Oversize))
+	// The node's own packets need the local route too: for an endpoint on one of the node's
+	// addresses, IPVS keeps the route that the packet came with.
+	t.hook("deliver-own", nftables.ChainTypeRoute, nftables.ChainHookOutput, priorityOwn)
+	t.hook("unmark-own", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityOwnDone)
+	t.rule("unmark-own", "the mark has done its work", clearMark(marks.Deliver))
 	for _, family := range f.families {
 		virtual := t.pin("virtual"+family.suffix, family.frontend()...)
 		isVirtual := joined([]clause{family.only(), member(virtual, family.frontend()...)})
@@ -30,6 +35,7 @@ func (f *Firewall) AddIPVS(serves func(*svc.Route) bool, exceptions func(*svc.Ro
 				family.only(), f.oversized(), member(virtual, family.frontend()...), setMark(marks.Oversize), verdict(expr.VerdictAccept))
 		}
 		t.rule("deliver", "hand the packet to IPVS", isVirtual, setMark(marks.Deliver))
+		t.rule("deliver-own", "hand the packet to IPVS", isVirtual, setMark(marks.Deliver))
 		t.rule("leftover", "what IPVS passed on must not reach the node's sockets", isVirtual, isLocal(false, expr.CmpOpNeq), jump("refuse"))
 		t.each(family, func(r *svc.Route, key string, emit func(element)) {
 			if serves(r) {

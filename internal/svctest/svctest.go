@@ -1,9 +1,10 @@
-// Package svctest draws random services for property tests. Names, addresses and ports come from
-// small pools, so that services often replace and contest each other.
+// Package svctest makes services for tests and benchmarks.
 package svctest
 
 import (
+	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 
 	"pgregory.net/rapid"
@@ -37,7 +38,8 @@ func some[T comparable](t *rapid.T, label string, most int, pool ...T) []T {
 
 func one[T any](t *rapid.T, label string, pool ...T) T { return rapid.SampledFrom(pool).Draw(t, label) }
 
-// Service draws a valid service.
+// Service draws a valid service. Names, addresses and ports come from small pools, so that
+// services often replace and contest each other.
 func Service() *rapid.Generator[svc.Service] {
 	return rapid.Custom(func(t *rapid.T) svc.Service {
 		n := one(t, "number", "1", "2", "3")
@@ -63,4 +65,35 @@ func Service() *rapid.Generator[svc.Service] {
 		}
 		return s
 	})
+}
+
+// Numbered returns the service with a number, of a cluster that has very many. Its endpoints are
+// spread over the pod network.
+func Numbered(n, endpoints int) svc.Service {
+	s := svc.Service{
+		Name: fmt.Sprint("service-", n), ClusterIPs: []netip.Addr{netip.AddrFrom4([4]byte{10, 96, byte(10 + n/250), byte(1 + n%250)})},
+		Ports: []svc.Port{{Port: 80, TargetPort: uint16(8000 + n/250)}},
+	}
+	for i := range endpoints {
+		s.Endpoints = append(s.Endpoints, svc.Endpoint{Addr: netip.AddrFrom4([4]byte{10, 244, byte(1 + (n+i)%250), byte(2 + (n%50*5+i/250)%250)})})
+	}
+	return s
+}
+
+// An Edit is one kind of change to a service's endpoints.
+type Edit struct {
+	Name  string
+	Apply func([]svc.Endpoint) []svc.Endpoint
+}
+
+// Edits returns an addition, a replacement and a removal, which together keep the count of endpoints.
+func Edits(round int) []Edit {
+	fresh := func(n int) svc.Endpoint {
+		return svc.Endpoint{Addr: netip.AddrFrom4([4]byte{10, 244, byte(251 + n), byte(1 + round%250)})}
+	}
+	return []Edit{
+		{"add", func(e []svc.Endpoint) []svc.Endpoint { return append(slices.Clip(e), fresh(0)) }},
+		{"replace", func(e []svc.Endpoint) []svc.Endpoint { return append(slices.Clip(e[1:]), fresh(1)) }},
+		{"remove", func(e []svc.Endpoint) []svc.Endpoint { return e[1:] }},
+	}
 }

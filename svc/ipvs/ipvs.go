@@ -59,10 +59,20 @@ func serves(r *svc.Route) bool { return r.Kind != svc.HostPort && !r.Frontend.Ad
 // and under a Local policy inside clients need another.
 func exceptions(r *svc.Route) firewall.Translation {
 	t := firewall.Translation{Inside: r.Inside, Affinity: true, Hash: r.Scheduler == svc.SourceHash || r.Scheduler == svc.Maglev}
-	if r.Kind != svc.HostPort && !serves(r) {
+	switch {
+	case r.Kind == svc.HostPort:
+	case !serves(r):
 		t.Targets = r.Targets
+	case len(t.Inside) == 0 && refusesFragments(r):
+		t.Inside = r.Targets
 	}
 	return t
+}
+
+// refusesFragments reports a route on which IPVS would refuse a pod's large datagrams. The bridge
+// joins IPv6 fragments for conntrack and then forgets their size, so IPVS finds the whole too big.
+func refusesFragments(r *svc.Route) bool {
+	return r.Frontend.Protocol == svc.UDP && r.Frontend.Addr.Addr().Is6()
 }
 
 // Sync makes the kernel hold exactly these routes, beside what is draining.
@@ -125,6 +135,9 @@ func (e *Engine) Shortfall(r *svc.Route) error {
 	}
 	if used := e.scheduler(r); r.Scheduler != svc.DefaultScheduler && r.Scheduler != used {
 		return fmt.Errorf("this kernel's IPVS has no scheduler %s, so %s is used", r.Scheduler, used)
+	}
+	if t := exceptions(r); len(t.Inside)+len(t.Targets) > 0 && !t.Hash && r.Scheduler != svc.DefaultScheduler {
+		return fmt.Errorf("at %s, the node and its pods are spread at random by weight, not by %s", r.Frontend, r.Scheduler)
 	}
 	return nil
 }

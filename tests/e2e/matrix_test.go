@@ -122,6 +122,13 @@ func testPaths(t *testing.T, engine string, tr transport, stack lab.Stack) {
 		checkUnleased(t, client, self)
 	}
 	if engine == "ipvs" {
+		// The node's pods leave UDP over IPv6 to nftables, so an outside client adds to the counts.
+		for _, addr := range services[far].ClusterIPs {
+			if addr.Is6() {
+				labtest.Check(t, b.Router.Route(addr, node.Host))
+				labtest.Ask(t, b.Router, lab.At(svc.UDP, addr, 80))
+			}
+		}
 		checkIPVSCounters(t, node, services[far])
 	}
 }
