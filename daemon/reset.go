@@ -94,5 +94,10 @@ func release(ctx context.Context, saved savedState, given store.Settings) error 
 		return err
 	}
 	defer s.Close()
-	return etcd.New(s).Release(ctx, saved.Lease)
+	own, err := listCandidates()
+	if err != nil {
+		return err
+	}
+	// State that names another machine's address may have been copied from it.
+	return etcd.New(s).Release(ctx, saved.Lease, own.with(saved.Uplinks...) == nil)
 }

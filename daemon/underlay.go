@@ -32,19 +32,15 @@ type candidates []candidate
 
 // listCandidates returns the usable addresses outside the overlay, those that last first.
 func listCandidates() (candidates, error) {
-	addrs, err := kernel.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	addrs, err := kernel.NodeAddresses()
 	if err != nil {
-		return nil, fmt.Errorf("list addresses: %w", err)
+		return nil, err
 	}
 	var all candidates
 	for _, a := range addrs {
-		p := kernel.Prefix(a.IPNet)
-		if !p.Addr().IsGlobalUnicast() || a.Flags&(unix.IFA_F_DEPRECATED|unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 {
-			continue
-		}
-		// A link that has gone since has no address either.
-		if link, err := netlink.LinkByIndex(a.LinkIndex); err == nil && !layout.IsOverlay(link.Attrs().Name) && link.Attrs().Name != "kube-ipvs0" {
-			all = append(all, candidate{link.Attrs(), p, a.Flags&unix.IFA_F_PERMANENT == 0})
+		const unusable = unix.IFA_F_DEPRECATED | unix.IFA_F_TENTATIVE | unix.IFA_F_DADFAILED
+		if a.Flags&unusable == 0 && a.Link.Name != layout.KubeIPVS && !layout.IsOverlay(a.Link.Name) {
+			all = append(all, candidate{a.Link, a.Prefix, a.Flags&unix.IFA_F_PERMANENT == 0})
 		}
 	}
 	slices.SortStableFunc(all, func(a, b candidate) int {

@@ -120,7 +120,7 @@ func (f rangeFields) parse() (r Range, err error) {
 	}
 	shortest := r.Network.Bits() + 2
 	if shortest > longest {
-		return r, fmt.Errorf("Network: %s is too small to divide among nodes; use a /%d or larger", r.Network, longest-2)
+		return r, fmt.Errorf("%s: %s is too small to divide among nodes; use a /%d or larger", "Network", r.Network, longest-2)
 	}
 	bits := cmp.Or(f.subnetLen, max(usual, shortest))
 	if bits < shortest || bits > longest {

@@ -32,6 +32,9 @@ func fault(field, format string, args ...any) error {
 var dnsLabel = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`) })
 
 func checkLabel(field, text string) error {
+	if text == "" {
+		return fault(field, "missing; give one such as web")
+	}
 	if !dnsLabel().MatchString(text) {
 		return fault(field, "%q is not a name of up to 63 lower-case letters, digits and inner hyphens", text)
 	}

@@ -36,7 +36,7 @@ type inbound struct {
 func newInbound(peers *peerTable, q queue) *inbound {
 	in := &inbound{
 		peers: peers, queue: q, call: newBatchCall(unix.SYS_RECVMMSG),
-		datagrams: carve(maxReceive, largest), packets: carve(maxJoin, virtioHeader+largest)[:0],
+		datagrams: carve(maxReceive, largest, largest), packets: carve(maxJoin, virtioHeader+largest, virtioHeader+largest)[:0],
 	}
 	for i := range in.messages {
 		in.data[i].Base = &in.datagrams[i][0]

@@ -19,8 +19,6 @@ const (
 	// maxSegments and maxPayload are the kernel's limits on one segmented send.
 	maxSegments = 64
 	maxPayload  = 1<<16 - 1 - 40 - 8
-	// headroom covers the packets of a pod whose MTU was set before the tunnel's was lowered.
-	headroom = 128
 )
 
 // outbound carries the packets of one TUN queue to the peers.
@@ -28,6 +26,7 @@ type outbound struct {
 	peers   *peerTable
 	sockets map[subnet.Family]*socket
 	port    uint16
+	mtu     int
 
 	buffers [][]byte
 	sizes   [maxSplit]int
@@ -39,15 +38,17 @@ type outbound struct {
 	messages [maxSplit]message
 }
 
+// newOutbound packs its buffers an MTU apart, and lets each reach into those after it. The device's
+// MTU may for a moment be larger than ours, and the library panics on a buffer that is too short.
 func newOutbound(peers *peerTable, sockets map[subnet.Family]*socket, port uint16, mtu int) *outbound {
-	return &outbound{peers: peers, sockets: sockets, port: port, buffers: carve(maxSplit, mtu+headroom), call: newBatchCall(unix.SYS_SENDMMSG)}
+	return &outbound{peers: peers, sockets: sockets, port: port, mtu: mtu, buffers: carve(maxSplit, mtu, largest), call: newBatchCall(unix.SYS_SENDMMSG)}
 }
 
-// carve returns count buffers of one size.
-func carve(count, size int) [][]byte {
-	all, buffers := make([]byte, count*size), make([][]byte, count)
+// carve returns count buffers of one size, each a stride after the last.
+func carve(count, stride, size int) [][]byte {
+	all, buffers := make([]byte, (count-1)*stride+size), make([][]byte, count)
 	for i := range buffers {
-		buffers[i] = all[i*size : (i+1)*size : (i+1)*size]
+		buffers[i] = all[i*stride:][:size:size]
 	}
 	return buffers
 }
@@ -59,7 +60,7 @@ func (o *outbound) run(q queue) error {
 		if err != nil && (errors.Is(err, os.ErrClosed) || errors.As(err, new(*fs.PathError))) {
 			return fmt.Errorf("read from %s: %w", layout.TUN, err)
 		}
-		if n > 0 {
+		if n > 0 && o.sizes[0] <= o.mtu {
 			o.send(n)
 		}
 	}

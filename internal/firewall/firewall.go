@@ -23,8 +23,8 @@ import (
 const (
 	priorityMartians = -310 // before conntrack undoes a translation to 127.0.0.1
 	prioritySources  = -110 // while the destination is still the frontend
-	priorityOwn = -108 // output: route the node's own packets for IPVS
-	priorityOwnDone = -107 // output: before DNAT could follow that mark
+	priorityOwn      = -108 // output: route the node's own packets for IPVS
+	priorityOwnDone  = -107 // output: before DNAT could follow that mark
 	priorityDNAT     = -105 // ahead of what kube-proxy or portmap may have left at -100
 	priorityGuard    = -99  // after all DNAT, and before IPVS takes the node's own packets at -98
 	priorityDeliver  = -98  // prerouting: only what no one has translated or refused

@@ -42,7 +42,7 @@ func (f *Firewall) shared() *table {
 				f.retired = append(f.retired, frontend)
 			}
 		}
-		t.each(family, func(r *svc.Route, key string, emit func(element)) { emit(element{set: frontends, key: key}) })
+		t.each(family, func(_ *svc.Route, key string, emit func(element)) { emit(element{set: frontends, key: key}) })
 		t.rule("admit", "service traffic may pass a host firewall", family.only(), member(frontends, family.original()...), setMark(f.config.Marks.Admit))
 
 		f.martianRules(t, family)

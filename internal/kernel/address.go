@@ -10,7 +10,38 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Addresses lists the addresses of a link, or of every link if it is nil, leaving out link-local ones.
+// A NodeAddress is an address with its link.
+type NodeAddress struct {
+	Prefix netip.Prefix
+	Link   *netlink.LinkAttrs
+	// Flags holds the kernel's IFA_F bits.
+	Flags int
+}
+
+// NodeAddresses lists the addresses of every link, leaving out loopback and link-local ones.
+func NodeAddresses() ([]NodeAddress, error) {
+	list, err := Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list addresses: %w", err)
+	}
+	var all []NodeAddress
+	links := map[int]netlink.Link{}
+	for _, a := range list {
+		p := Prefix(a.IPNet)
+		if !p.Addr().IsGlobalUnicast() {
+			continue
+		}
+		if _, asked := links[a.LinkIndex]; !asked {
+			links[a.LinkIndex], _ = netlink.LinkByIndex(a.LinkIndex) // One that has gone has no address either.
+		}
+		if link := links[a.LinkIndex]; link != nil {
+			all = append(all, NodeAddress{p, link.Attrs(), a.Flags})
+		}
+	}
+	return all, nil
+}
+
+// Addresses lists the addresses of a link, leaving out link-local ones.
 func Addresses(link netlink.Link) ([]netip.Prefix, error) {
 	list, err := Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {

@@ -2,13 +2,16 @@ package layout
 
 import (
 	"fmt"
-	"regexp"
+	"strings"
 
 	"twill/subnet"
 )
 
 // TUN is the udp backend's device.
 const TUN = "flannel0"
+
+// KubeIPVS is the device on which kube-proxy binds service addresses. They are not the node's own.
+const KubeIPVS = "kube-ipvs0"
 
 // VXLAN returns the name of the vxlan backend's device for one family.
 func VXLAN(family subnet.Family, vni int) string {
@@ -35,6 +38,5 @@ func Tunnels(c subnet.Config) []string {
 
 // IsOverlay reports whether a name is that of the bridge or of any backend's device.
 func IsOverlay(name string) bool {
-	matched, _ := regexp.MatchString(`^flannel((-v6)?\.)?\d+$`, name)
-	return matched || name == Bridge
+	return name == Bridge || strings.HasPrefix(name, "flannel")
 }

@@ -9,8 +9,8 @@ import "net/netip"
 // status 503 and an Error.
 const PathNetwork = "/v1/network"
 
-// PathHostPorts, followed by the name of a pod's veth, has the daemon read the pod records again.
-// It answers once that pod's host ports work, or with an Error that says why they cannot.
+// PathHostPorts is followed by the name of a pod's veth. The daemon reads the pod records again,
+// and answers once that pod's host ports work, or with an Error that says why they cannot.
 const PathHostPorts = "/v1/hostports/"
 
 // Network is what the plugin must know to wire a pod. Each list has an entry for every enabled

@@ -158,15 +158,15 @@ func (r *Registry) heldKeys(self subnet.Lease, g *ledger) []string {
 	return held
 }
 
-// Release gives a node's subnets back to the network.
-func (r *Registry) Release(ctx context.Context, self subnet.Lease) error {
-	g, _, err := r.read(ctx)
+// Release gives a node's subnets back to the network. With spareLive, it leaves them to a daemon
+// that is running with the node's identity, as the original of a cloned machine is.
+func (r *Registry) Release(ctx context.Context, self subnet.Lease, spareLive bool) error {
+	g, now, err := r.read(ctx)
 	if err != nil {
 		return err
 	}
-	record, ok := g.entries[r.store.Keys.Nodes()+string(self.ID)]
-	// A clone of the node has its identity, and must not free the original's subnet.
-	if !ok || record.Blocks[0].PublicIP != self.Blocks[0].PublicIP {
+	_, recorded := g.entries[r.store.Keys.Nodes()+string(self.ID)]
+	if _, live := now.live[self.ID]; !recorded || live && spareLive {
 		return nil
 	}
 	var ops []clientv3.Op

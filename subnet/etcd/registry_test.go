@@ -107,7 +107,7 @@ func TestWhatAClaimWrites(t *testing.T) {
 	if diff := cmp.Diff(want, f.Dump(t, "/")); diff != "" {
 		t.Error(diff)
 	}
-	if err := registry.Release(t.Context(), f.request("a", 11).Lease); err != nil || len(f.Dump(t, "/")) != 1 {
+	if err := registry.Release(t.Context(), f.request("a", 11).Lease, false); err != nil || len(f.Dump(t, "/")) != 1 {
 		t.Errorf("after a release: %v, %v", f.Dump(t, "/"), err)
 	}
 

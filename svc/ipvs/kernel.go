@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"time"
 
 	"github.com/mdlayher/genetlink"
@@ -88,12 +87,6 @@ func (e *Engine) tune() error {
 		"conn_reuse_mode":           reuse,
 	} {
 		if _, err := ("net/ipv4/vs/" + setting).Set(value); err != nil {
-			return fmt.Errorf("set up IPVS: %w", err)
-		}
-	}
-	if !kernel.AtLeast(6, 2) {
-		// These kernels estimate every service's rates in one timer, which holds packets up.
-		if _, err := kernel.Sysctl("net/ipv4/vs/run_estimation").Set(0); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("set up IPVS: %w", err)
 		}
 	}

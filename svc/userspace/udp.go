@@ -89,8 +89,9 @@ func (e *Engine) dispatch(p *pool) {
 // sent the same one; when an endpoint leaves, the client's next datagram picks another.
 func (e *Engine) session(p *pool, client netip.AddrPort, queue chan []byte) {
 	for len(queue) > 0 {
-		last, refused := <-queue, true
+		last := <-queue
 		for endpoint := range e.candidates(p, client.Addr()) {
+			var refused bool
 			if last, refused = e.exchange(p, client, endpoint, last, queue); !refused {
 				break
 			}

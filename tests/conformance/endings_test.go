@@ -238,7 +238,7 @@ func (l *load) await(t *testing.T, count int) {
 	t.Helper()
 	goal := l.done.Load() + int64(count)
 	l.flying.Lock()
-	l.flying.Unlock() //nolint:gocritic,staticcheck // Getting the lock is the wait.
+	l.flying.Unlock() //nolint:staticcheck // Getting the lock is the wait.
 	labtest.Eventually(t, func() error {
 		if done := l.done.Load(); done < goal {
 			return fmt.Errorf("%d connections are done, want %d", done, goal)

@@ -187,13 +187,16 @@ func checkUnleased(t *testing.T, client *lab.Host, family netip.Addr) {
 
 func checkIPVSCounters(t *testing.T, node *lab.Node, s svc.Service) {
 	t.Helper()
-	stats := labtest.Sh(t, node.Host, "ipvsadm -Ln --stats --exact")
 	for _, addr := range s.ClusterIPs {
 		for _, protocol := range []string{"TCP", "UDP"} {
-			// Connections, packets in and packets out.
-			if !regexp.MustCompile(protocol + ` +` + regexp.QuoteMeta(netip.AddrPortFrom(addr, 80).String()) + `( +[1-9]\d*){3}`).MatchString(stats) {
-				t.Errorf("IPVS counted nothing for %s %s:\n%s", protocol, addr, stats)
-			}
+			// Connections, packets in and packets out. The kernel sums them every two seconds.
+			counted := regexp.MustCompile(protocol + ` +` + regexp.QuoteMeta(netip.AddrPortFrom(addr, 80).String()) + `( +[1-9]\d*){3}`)
+			labtest.Eventually(t, func() error {
+				if stats := labtest.Sh(t, node.Host, "ipvsadm -Ln --stats --exact"); !counted.MatchString(stats) {
+					return fmt.Errorf("IPVS counted nothing for %s %s:\n%s", protocol, addr, stats)
+				}
+				return nil
+			})
 		}
 	}
 	labtest.Contains(t, labtest.Sh(t, node.Host, "ipvsadm -L --timeout"), "86400")

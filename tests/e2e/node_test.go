@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -15,6 +17,7 @@ import (
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/internal/podrun"
+	"twill/internal/pods"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -240,5 +243,40 @@ func TestUDPBackendKeepsAFlowInOrder(t *testing.T) {
 				t.Fatalf("datagram %d came back as %q, %v", i, buffer[:n], err)
 			}
 		}
+	}
+}
+
+func TestClonedMachine(t *testing.T) {
+	ordinary(t)
+	d := newDuo(t, lab.Options{})
+	clone := d.Machine(t)
+	labtest.Check(t, os.MkdirAll(clone.Paths.StateDir, 0o700))
+	for _, name := range []string{"identity.json", "network.json"} {
+		state, err := os.ReadFile(filepath.Join(d.Nodes[0].Paths.StateDir, name))
+		labtest.Check(t, errors.Join(err, os.WriteFile(filepath.Join(clone.Paths.StateDir, name), state, 0o600)))
+	}
+	labtest.Check(t, clone.Start())
+	labtest.Problem(t, clone, `node "node-1" at 192.0.2.1 runs with this node's identity`)
+	labtest.Check(t, clone.Stop())
+
+	// Stopped by a signal, the original cannot put back what a reset would wrongly take.
+	labtest.Check(t, syscall.Kill(d.Nodes[0].PID(), syscall.SIGSTOP))
+	labtest.Twill(t, clone, "reset")
+	labtest.Contains(t, labtest.Twill(t, d.Nodes[1], "network", "show"), "node-1")
+	labtest.Check(t, errors.Join(syscall.Kill(d.Nodes[0].PID(), syscall.SIGCONT), clone.Start(), d.AwaitMesh(labtest.Context(t))))
+	d.works(t)
+}
+
+func TestBesideKubeProxysAddresses(t *testing.T) {
+	ordinary(t)
+	n := labtest.New(t, 1, labtest.On("off", lab.IPv4)).Nodes[0]
+	labtest.Sh(t, n.Host, "ip link add kube-ipvs0 type bridge")
+	labtest.Sh(t, n.Host, "ip address add 10.96.0.10/32 dev kube-ipvs0")
+	labtest.Check(t, errors.Join(n.Stop(), n.Start()))
+	labtest.Ready(t, n)
+	labtest.PodOf(t, n, podrun.Spec{HostPorts: []pods.HostPort{{Port: 53, PodPort: labtest.EchoPort}}})
+	labtest.Ask(t, n.Host, lab.At(svc.TCP, n.Addrs[0], 53))
+	if answer, err := n.Ask(lab.At(svc.TCP, netip.MustParseAddr("10.96.0.10"), 53), labtest.Patience()); err == nil {
+		t.Errorf("a host port took a cluster IP's connection: %+v", answer)
 	}
 }

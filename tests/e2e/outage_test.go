@@ -3,6 +3,7 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -119,6 +120,9 @@ func TestStoreOutage(t *testing.T) {
 			d := newDuo(t, o)
 			node := d.Nodes[0]
 			subnets := labtest.Ready(t, node).Subnets
+			checked := labtest.Web("checked")
+			checked.ExternalPolicy, checked.HealthCheckNodePort = svc.Local, 30000
+			d.Apply(t, checked)
 
 			stop := keepAsking(t, on(labtest.Dial(t, d.client.Host, d.web(svc.TCP))), on(labtest.Dial(t, d.client.Host, d.web(svc.UDP))))
 			d.StopEtcd()
@@ -131,6 +135,7 @@ func TestStoreOutage(t *testing.T) {
 			labtest.Check(t, node.Stop())
 			labtest.Start(t, node)
 			d.works(t)
+			labtest.Contains(t, labtest.Get(t, d.Router, netip.AddrPortFrom(node.Addrs[0], 30000), "/"), `"name":"checked"`)
 
 			labtest.Check(t, node.Reboot(1))
 			if got := labtest.Start(t, node).Subnets; !slices.Equal(got, subnets) {
@@ -142,7 +147,7 @@ func TestStoreOutage(t *testing.T) {
 			labtest.Check(t, d.StartEtcd(labtest.Context(t)))
 			labtest.Check(t, node.Await(labtest.Context(t), func(s lab.Status) bool { return len(s.Problems) == 0 }))
 			labtest.Eventually(t, func() error { return d.Catalog.Delete(labtest.Context(t), "web") })
-			labtest.Check(t, node.Await(labtest.Context(t), func(s lab.Status) bool { return s.Services == 1 }))
+			labtest.Check(t, node.Await(labtest.Context(t), func(s lab.Status) bool { return s.Services == 2 }))
 		})
 	}
 }

@@ -185,8 +185,10 @@ func (e *endings) sweep(now time.Time) error {
 func (e *endings) begin(now time.Time) (number int, due bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	// A little lateness lets one sweep serve many deadlines.
+	overdue := now.Add(-e.drain / 32)
 	for _, deadline := range e.deadlines {
-		e.due = e.due || deadline.Before(now)
+		e.due = e.due || deadline.Before(overdue)
 	}
 	if due, e.due = e.due, false; due {
 		e.sweeps++

@@ -1,6 +1,7 @@
 package routing
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -31,7 +32,7 @@ func (n EngineName) MarshalText() ([]byte, error) { return []byte(n), nil }
 
 // UnmarshalText reads a name.
 func (n *EngineName) UnmarshalText(text []byte) error {
-	switch name := EngineName(text); name {
+	switch name := EngineName(bytes.ToLower(text)); name {
 	case Auto, IPVS, NFTables, Userspace, Off:
 		*n = name
 		return nil
@@ -71,7 +72,7 @@ func (r *Router) startEngine() (err error) {
 
 // chooseEngine keeps the path that the node's open connections take, and otherwise prefers IPVS.
 func chooseEngine(f *firewall.Firewall) (name EngineName, why string) {
-	kubeIPVS, _ := kernel.FindLink("kube-ipvs0") // If this fails, so will all that follows.
+	kubeIPVS, _ := kernel.FindLink(layout.KubeIPVS) // If this fails, so will all that follows.
 	switch {
 	case f.HasEngine(string(NFTables)):
 		return NFTables, "this node already uses it"

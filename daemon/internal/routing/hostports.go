@@ -72,7 +72,8 @@ func (r *Router) AwaitHostPorts(ctx context.Context, veth string) error {
 	var refusal error
 	err := r.call(ctx, func() {
 		if !r.loaded {
-			r.loadSaved()
+			r.recallSaved()
+			r.loaded = true
 		}
 		r.readPods()
 		id := svc.ID(podPrefix + veth)

@@ -51,16 +51,14 @@ func (r *Router) readNode() {
 	r.readPods()
 }
 
-// ownAddrs leaves out the cluster IPs that kube-proxy binds, and the tunnel's address, which comes
-// and goes with the device.
+// ownAddrs leaves out the addresses that kube-proxy binds, and the tunnel's, which comes and goes
+// with the device.
 func (r *Router) ownAddrs() ([]netip.Addr, error) {
-	prefixes, err := kernel.Addresses(nil)
+	all, err := kernel.NodeAddresses()
 	var addrs []netip.Addr
-	for _, p := range prefixes {
-		addr := p.Addr()
-		tunnel := slices.ContainsFunc(r.config.Firewall.Subnets, func(s netip.Prefix) bool { return s.Addr() == addr })
-		if !addr.IsLoopback() && !tunnel && !ipmath.Within(r.config.Firewall.ServiceNetworks, addr) {
-			addrs = append(addrs, addr)
+	for _, a := range all {
+		if name := a.Link.Name; name == layout.Bridge || !layout.IsOverlay(name) && name != layout.KubeIPVS {
+			addrs = append(addrs, a.Prefix.Addr())
 		}
 	}
 	slices.SortFunc(addrs, netip.Addr.Compare)

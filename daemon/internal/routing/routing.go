@@ -76,6 +76,8 @@ type Router struct {
 	pods     map[svc.ID]hostPortPod
 	// loaded says that services is whole, so that what it lacks may be pruned.
 	loaded bool
+	// recalled says that services has been filled from the disk.
+	recalled bool
 	// synced is when the kernel was last compared with the table, or zero if it must be.
 	synced time.Time
 	// settled says that what other engines left has been removed.
@@ -197,12 +199,11 @@ func (r *Router) pass() {
 		r.absorb(u)
 	}
 	if !r.loaded && offline {
+		r.recallSaved()
 		// What is in the kernel is at least as new as what was saved, but a proxy has nothing there.
-		if r.engineName != Userspace && r.firewall.HasEngine(string(r.engineName)) {
+		if r.loaded = r.engineName == Userspace || !r.firewall.HasEngine(string(r.engineName)); !r.loaded {
 			r.report(nil)
-			return
 		}
-		r.loadSaved()
 	}
 	if !r.loaded || time.Now().Before(r.retryAt) {
 		return

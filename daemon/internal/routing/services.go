@@ -56,12 +56,17 @@ func (r *Router) deleteService(id svc.ID) {
 	r.checks.set(id, nil)
 }
 
-// loadSaved stands in for a store that cannot be reached.
-func (r *Router) loadSaved() {
-	services := r.saver.load(r.config.Log)
-	r.config.Log.Info("using the saved services until the store answers", "services", len(services))
-	r.absorb(svc.Update{Full: true, Put: services})
-	r.saver.dirty = false
+// recallSaved fills the table from the disk, once, for a store that cannot be reached. Even while
+// the kernel is left as it is, the health-check ports need the services.
+func (r *Router) recallSaved() {
+	if r.recalled {
+		return
+	}
+	for _, s := range r.saver.load(r.config.Log) {
+		r.putService(&s)
+	}
+	r.recalled = true
+	r.config.Log.Info("using the saved services until the store answers", "services", len(r.services))
 }
 
 // recallInvalid finds the last good version of services that went bad while no daemon ran.

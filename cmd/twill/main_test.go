@@ -1,0 +1,153 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+)
+
+// daemonSettings parses a command line of the daemon, and returns the value of each flag that is set.
+func daemonSettings(t *testing.T, file string, args ...string) (map[string]string, error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "twill.yaml")
+	if err := os.WriteFile(path, []byte(file), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	root, out := newRoot(), new(bytes.Buffer)
+	root.SetErr(out)
+	// --version ends the command once all sources are read.
+	if execute(t.Context(), root, append([]string{"daemon", "--version", "--config", path}, args...)) != 0 {
+		return nil, errors.New(out.String())
+	}
+	cmd, _, _ := root.Find([]string{"daemon"})
+	values := map[string]string{}
+	cmd.Flags().VisitAll(func(f *pflag.Flag) { values[f.Name] = f.Value.String() })
+	return values, nil
+}
+
+func TestSourcesOfSettings(t *testing.T) {
+	for name, value := range map[string]string{"TWILL_ZONE": "twill", "TWILL_NODE_NAME": "twill", "FLANNELD_NODE_NAME": "flanneld", "FLANNELD_ETCD_PREFIX": "flanneld"} {
+		t.Setenv(name, value)
+	}
+	file := "\ufeffzone: file\r\netcd-prefix: file\r\nservices: ipvs\r\netcd-endpoints:\r\n  - http://a:1\r\n  - http://b:2\r\n"
+	got, err := daemonSettings(t, file, "-zone", "-ip-masq", "-iptables-forward-rules=false", "-v", "2", "-public-ip=192.0.2.1")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for name, want := range map[string]string{
+		"zone": "-ip-masq", "ip-masq": "false", "node-name": "twill", "etcd-prefix": "flanneld", "services": "ipvs",
+		"etcd-endpoints": "[http://a:1,http://b:2]", "iptables-forward-rules": "false", "public-ip": "192.0.2.1",
+	} {
+		if got[name] != want {
+			t.Errorf("--%s is %q, want %q", name, got[name], want)
+		}
+	}
+}
+
+func TestBadConfigFile(t *testing.T) {
+	for file, want := range map[string]string{
+		"ip-masq: true\nipmasq: true\n": `twill.yaml:2: "ipmasq": no such setting`,
+		"services: iptables\n":          `twill.yaml:1: "services": use one of`,
+		"zone: a\nzone: b\n":            "given twice",
+		"zone: {a: b}\n":                "want a value",
+		"zone:\n":                       "want a value",
+		"- zone\n":                      "want one document",
+		"kube-subnet-mgr: true\n":       "etcd only",
+	} {
+		if _, err := daemonSettings(t, file); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("with %q: %v, want %q", file, err, want)
+		}
+	}
+}
+
+func TestWrongUsageExitsWithTwo(t *testing.T) {
+	for _, line := range []string{
+		"frobnicate", "service frobnicate", "status extra", "status -o xml", "run", "run -p 80 -- true", "demo --backend ipip",
+		"daemon --mark-mask 0x4000", "daemon --public-ip ::1", "daemon --cni-chain bandwidth", "daemon --etcd-endpoints nowhere",
+		"daemon --subnet-lease-renew-margin 0", "apply --etcd-prefix /x", "network set --etcd-prefix /x",
+	} {
+		root, out := newRoot(), new(bytes.Buffer)
+		root.SetErr(out)
+		if status := execute(t.Context(), root, strings.Fields(line)); status != statusUsage {
+			t.Errorf("twill %s: status %d, want %d: %s", line, status, statusUsage, out)
+		}
+	}
+}
+
+func TestNetworkFlagsChangeOnlyTheirParts(t *testing.T) {
+	var e networkEdit
+	e.backend = "udp"
+	if err := listOf(&e.networks, "", parsePrefix).Set("fd00::/56"); err != nil {
+		t.Fatal(err)
+	}
+	got, err := e.apply([]byte(`{"network":"10.0.0.0/8","Other":1,"backend":{"type":"vxlan","Port":7}}`))
+	if want := `{"Backend":{"Port":7,"Type":"udp"},"EnableIPv4":false,"EnableIPv6":true,"IPv6Network":"fd00::/56","Other":1}`; string(got) != want {
+		t.Errorf("got %s, %v; want %s", got, err, want)
+	}
+}
+
+func TestTextStaysText(t *testing.T) {
+	var out bytes.Buffer
+	if err := printTable(&out, [][]string{{"a\x1b[2J\nb", "é"}}); err != nil || out.String() != `"a\x1b[2J\nb"  é`+"\n" {
+		t.Errorf("got %q, %v", out.String(), err)
+	}
+}
+
+func FuzzHostPort(f *testing.F) {
+	f.Add("[fd00::1]:8080:80/udp")
+	f.Add("8080:80")
+	f.Fuzz(func(t *testing.T, text string) {
+		if p, err := parseHostPort(text); err == nil && (p.Port == 0 || p.PodPort == 0) {
+			t.Fatalf("accepted %+v", p)
+		}
+	})
+}
+
+func TestDocsHaveEveryDaemonFlagWithItsDefault(t *testing.T) {
+	page, err := os.ReadFile("../../docs/configuration.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	flags := newDaemonCommand().Flags()
+	flags.VisitAll(func(f *pflag.Flag) {
+		row := regexp.MustCompile("(?m)^.*`--" + f.Name + "`.*$").FindString(string(page))
+		shown := strings.Trim(f.DefValue, "[]")
+		if row == "" || !f.Hidden && shown != "false" && !strings.Contains(row, shown) {
+			t.Errorf("--%s, with the default %q, is documented as %q", f.Name, f.DefValue, row)
+		}
+	})
+}
+
+func TestDocsNameOnlyFlagsThatExist(t *testing.T) {
+	known := map[string]bool{"help": true}
+	var collect func(*cobra.Command)
+	collect = func(cmd *cobra.Command) {
+		cmd.Flags().VisitAll(func(f *pflag.Flag) { known[f.Name] = true })
+		for _, child := range cmd.Commands() {
+			collect(child)
+		}
+	}
+	collect(newRoot())
+	pages, _ := filepath.Glob("../../docs/*.md")
+	for _, path := range append(pages, "../../README.md") {
+		page, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, line := range regexp.MustCompile("`--[^`]*|twill [^`|\n]*").FindAllString(string(page), -1) {
+			own, _, _ := strings.Cut(line, " -- ")
+			for _, m := range regexp.MustCompile(`--([a-z][a-z0-9_-]*[a-z0-9])\b(-\*)?`).FindAllStringSubmatch(own, -1) {
+				if !known[m[1]] && m[2] == "" {
+					t.Errorf("%s names --%s, which no command has", path, m[1])
+				}
+			}
+		}
+	}
+}
