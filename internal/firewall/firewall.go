@@ -23,13 +23,12 @@ import (
 const (
 	priorityMartians = -310 // before conntrack undoes a translation to 127.0.0.1
 	prioritySources  = -110 // while the destination is still the frontend
-	priorityOwn      = -108 // output: route the node's own packets for IPVS
-	priorityOwnDone  = -107 // output: before DNAT could follow that mark
 	priorityDNAT     = -105 // ahead of what kube-proxy or portmap may have left at -100
 	priorityGuard    = -99  // after all DNAT, and before IPVS takes the node's own packets at -98
+	priorityOwn      = -99  // output: after DNAT, which routes afresh, and before IPVS
 	priorityDeliver  = -98  // prerouting: only what no one has translated or refused
 	priorityAdmit    = -200 // forward: before any host firewall
-	priorityUnmark   = -200 // input: before a host firewall, and IPVS at 99
+	priorityUnmark   = -200 // input, before IPVS at 99; output, before DNAT could follow the mark
 	priorityLeftover = 101  // input: what IPVS passed on
 	prioritySNAT     = 99   // ahead of what flannel may have left at 100
 	priorityAdmitted = 1000 // forward: after any host firewall

@@ -23,9 +23,10 @@ func (f *Firewall) AddIPVS(serves func(*svc.Route) bool, exceptions func(*svc.Ro
 	// IPVS routes the translated packet afresh, and would follow the mark back into the node.
 	t.rule("unmark", "the mark has done its work", clearMark(marks.Deliver|marks.Oversize))
 	// The node's own packets need the local route too: for an endpoint on one of the node's
-	// addresses, IPVS keeps the route that the packet came with.
+	// addresses, IPVS keeps the route that the packet came with. For any other, it sends the
+	// packet through the output hook again, mark and all.
 	t.hook("deliver-own", nftables.ChainTypeRoute, nftables.ChainHookOutput, priorityOwn)
-	t.hook("unmark-own", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityOwnDone)
+	t.hook("unmark-own", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityUnmark)
 	t.rule("unmark-own", "the mark has done its work", clearMark(marks.Deliver))
 	for _, family := range f.families {
 		virtual := t.pin("virtual"+family.suffix, family.frontend()...)
