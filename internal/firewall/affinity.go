@@ -47,6 +47,9 @@ type affinity struct {
 	pools   map[string]pool
 }
 
+// recallChain names the chain that comes before a kind of client's own.
+func recallChain(client string) string { return "recall-" + client }
+
 func newAffinity(t *table, translate func(*svc.Route) Translation) *affinity {
 	a := &affinity{t, translate, map[pool]string{}, map[string]pool{}}
 	t.committed = a.sweep
@@ -84,10 +87,8 @@ func (a *affinity) emit(family family, chain string, p pool, frontend string, em
 	})
 	pools := t.onDemand(chain+family.suffix+"-pools", func(s *set) {
 		s.key, s.data = typeOf(family.frontend()...), carried.kind
-		recall := newRule(chain, "a client's earlier endpoint", family.only(),
-			setMeta(expr.MetaKeyPRIORITY, mapped(s, family.frontend()...)), family.dnat(mapped(chosen, family.saddr, carried)))
-		recall.rank = -1
-		s.rules = []rule{recall}
+		s.rules = []rule{newRule(recallChain(chain), "a client's earlier endpoint", family.only(),
+			setMeta(expr.MetaKeyPRIORITY, mapped(s, family.frontend()...)), family.dnat(mapped(chosen, family.saddr, carried)))}
 	})
 	timed := t.onDemand(fmt.Sprintf("timeout%s-%d", family.suffix, p.seconds), func(s *set) {
 		key, dataRegister := load(firstRegister, family.saddr, carried)

@@ -3,6 +3,7 @@ package firewall
 import (
 	"math"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -29,6 +30,25 @@ func TestSharesFollowWeights(t *testing.T) {
 	})
 	if got := shares([]svc.Target{{Weight: 10}, {Weight: 20}, {Weight: 70}}); [3]int(got) != [3]int{1, 2, 7} {
 		t.Errorf("weights 10, 20 and 70 have %v slots", got)
+	}
+}
+
+func TestOneChangeMovesFewSlots(t *testing.T) {
+	var targets []svc.Target
+	for i := range 1001 {
+		targets = append(targets, svc.Target{Addr: netip.AddrPortFrom(netip.MustParseAddr("10.0.0.1"), uint16(i)), Weight: 1})
+	}
+	before := fillSlots(targets[:1000])
+	for name, changed := range map[string][]svc.Target{"add": targets, "replace": targets[1:], "remove": targets[1:1000]} {
+		after, moved := fillSlots(changed), 0
+		for i := range min(len(before), len(after)) {
+			if before[i] != after[i] {
+				moved++
+			}
+		}
+		if distinct := len(slices.Compact(slices.Sorted(slices.Values(after)))); moved > 100 || distinct != len(changed) {
+			t.Errorf("%s: %d slots moved, and %d of %d targets have one", name, moved, distinct, len(changed))
+		}
 	}
 }
 

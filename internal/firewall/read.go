@@ -109,6 +109,9 @@ func (t *table) readShape(conn *nftables.Conn, inKernel *nftables.Table) (shape,
 		for _, r := range rules {
 			have.rules[chain.Name] = append(have.rules[chain.Name], commentOf(r))
 		}
+		if !t.ordered(chain.Name) {
+			slices.Sort(have.rules[chain.Name])
+		}
 	}
 	sets, err := conn.GetSets(&t.Table)
 	for _, found := range sets {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"hash/fnv"
-	"maps"
 	"slices"
 
 	"github.com/google/nftables"
@@ -30,7 +29,8 @@ type table struct {
 	// committed, if set, runs after each transaction.
 	committed func(conn *nftables.Conn, gone, come []*svc.Route) error
 
-	// written holds the comments of each chain's rules in the kernel. It is nil while the table is absent.
+	// written holds the comments of each chain's rules in the kernel, sorted unless the chain is
+	// ordered. It is nil while the table is absent.
 	written map[string][]string
 	// synced says that the last transaction was a Sync, whose routes are all there are.
 	synced bool
@@ -67,8 +67,6 @@ type rule struct {
 	chain   string
 	comment string
 	exprs   []expr.Any
-	// rank orders the rules that sets bring to a chain. They follow the table's own.
-	rank int
 }
 
 func newTable(name string) *table {
@@ -168,17 +166,23 @@ func (t *table) wanted() bool {
 // wantedRules returns each chain's rules.
 func (t *table) wantedRules() map[string][]rule {
 	var brought []rule
-	for _, name := range slices.Sorted(maps.Keys(t.sets)) {
-		if s := t.sets[name]; s.uses > 0 {
+	for _, s := range t.sets {
+		if s.uses > 0 {
 			brought = append(brought, s.rules...)
 		}
 	}
-	slices.SortStableFunc(brought, func(a, b rule) int { return cmp.Compare(a.rank, b.rank) })
+	slices.SortFunc(brought, func(a, b rule) int { return cmp.Compare(a.comment, b.comment) })
 	byChain := map[string][]rule{}
 	for _, r := range slices.Concat(t.rules, brought) {
 		byChain[r.chain] = append(byChain[r.chain], r)
 	}
 	return byChain
+}
+
+// ordered reports whether a chain holds the table's own rules. Any other holds those that sets
+// bring, of which a packet matches one at most.
+func (t *table) ordered(chain string) bool {
+	return slices.ContainsFunc(t.rules, func(r rule) bool { return r.chain == chain })
 }
 
 func comments(rules []rule) []string {

@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/google/nftables"
@@ -76,13 +77,8 @@ func (t *table) write(conn *nftables.Conn, c change) error {
 	}
 	wanted := t.wantedRules()
 	for _, chain := range t.chains {
-		rules := wanted[chain.Name]
-		if want := comments(rules); !slices.Equal(t.written[chain.Name], want) {
-			t.written[chain.Name] = want
-			conn.FlushChain(chain)
-			for _, r := range rules {
-				conn.AddRule(r.in(chain))
-			}
+		if err := t.writeChain(conn, chain, wanted[chain.Name]); err != nil {
+			return err
 		}
 	}
 	for _, s := range ended {
@@ -91,6 +87,41 @@ func (t *table) write(conn *nftables.Conn, c change) error {
 		}
 	}
 	return nil
+}
+
+// writeChain adds rules before it removes any, and leaves the others of an unordered chain alone.
+// The kernel checks every element of a map when a chain that has no rule on it gets one.
+func (t *table) writeChain(conn *nftables.Conn, chain *nftables.Chain, rules []rule) error {
+	have, want := t.written[chain.Name], comments(rules)
+	if slices.Equal(have, want) {
+		return nil
+	}
+	t.written[chain.Name] = want
+	if t.ordered(chain.Name) {
+		conn.FlushChain(chain)
+		have = nil
+	}
+	kept := 0
+	for _, r := range rules {
+		if _, found := slices.BinarySearch(have, r.comment); found {
+			kept++
+		} else {
+			conn.AddRule(r.in(chain))
+		}
+	}
+	if kept == len(have) {
+		return nil
+	}
+	inKernel, err := conn.GetRules(&t.Table, chain)
+	errs, seen := []error{err}, map[string]bool{}
+	for _, r := range inKernel {
+		comment := commentOf(r)
+		if _, wanted := slices.BinarySearch(want, comment); !wanted || seen[comment] {
+			errs = append(errs, conn.DelRule(&nftables.Rule{Table: &t.Table, Chain: chain, Handle: r.Handle}))
+		}
+		seen[comment] = true
+	}
+	return errors.Join(errs...)
 }
 
 func (t *table) writeSet(conn *nftables.Conn, s *set, c change) error {

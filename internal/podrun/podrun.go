@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"twill/internal/kernel"
@@ -47,7 +48,9 @@ type Pod struct {
 
 // Start makes a pod on the node whose network namespace the calling thread is in.
 func Start(ctx context.Context, paths layout.Paths, spec Spec) (_ *Pod, err error) {
-	p := &Pod{cni: libcni.NewCNIConfigWithCacheDir([]string{paths.CNIBinDir}, paths.CNIDataDir, nil)}
+	// What a plugin prints beside its answer is shown only if it fails.
+	quiet := &invoke.DefaultExec{RawExec: new(invoke.RawExec)}
+	p := &Pod{cni: libcni.NewCNIConfigWithCacheDir([]string{paths.CNIBinDir}, paths.CNIDataDir, quiet)}
 	if p.list, err = loadList(paths, spec.Labels); err != nil {
 		return nil, err
 	}

@@ -69,15 +69,14 @@ func (s *scale) generation(b *testing.B) uint32 {
 func (s *scale) start(b *testing.B) {
 	labtest.Check(b, s.node.Reboot(1))
 	for _, what := range []string{"cold start", "restart"} {
-		labtest.Check(b, s.node.Stop())
+		labtest.Check(b, errors.Join(s.node.Stop(), statefile.Remove(s.node.Paths.SubnetFile)))
 		before, start := s.generation(b), time.Now()
 		labtest.Check(b, s.node.Start())
-		// A status would wait for the services, and then be slow to look at.
+		// The daemon writes this file when it is ready.
 		for _, err := os.Stat(s.node.Paths.SubnetFile); err != nil; _, err = os.Stat(s.node.Paths.SubnetFile) {
 			time.Sleep(2 * time.Millisecond)
 		}
 		s.note(what, start)
-		labtest.Check(b, os.Remove(s.node.Paths.SubnetFile))
 		if status := labtest.Ready(b, s.node); status.Frontends != s.size+1 {
 			b.Fatalf("%d frontends, want %d", status.Frontends, s.size+1)
 		}

@@ -166,8 +166,8 @@ func (n *node) dump() (lines []string, err error) {
 	chains, err := conn.ListChains()
 	for _, chain := range chains {
 		rules, failure := conn.GetRules(chain.Table, chain)
-		for i, r := range rules {
-			add("%s %s rule %d: %q", chain.Table.Name, chain.Name, i, r.UserData)
+		for _, r := range rules {
+			add("%s %s rule %q", chain.Table.Name, chain.Name, r.UserData)
 		}
 		err = errors.Join(err, failure)
 	}
@@ -178,7 +178,7 @@ func (n *node) dump() (lines []string, err error) {
 			add("%s set %s", table.Name, set.Name)
 			elements, failure := conn.GetSetElements(set)
 			for _, e := range elements {
-				if n.name == "userspace" && strings.HasPrefix(set.Name, "slots") {
+				if n.name == "userspace" && strings.HasSuffix(set.Name, "slots") {
 					e.Val = e.Val[:len(e.Val)-4] // The kernel picks the proxy's ports.
 				}
 				add("%s %s %x: %x", table.Name, set.Name, e.Key, e.Val)
