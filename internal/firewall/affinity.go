@@ -174,7 +174,7 @@ func (a *affinity) inUse(number string) bool {
 
 func (a *affinity) forget(conn *nftables.Conn, s *set, stale func(number, endpoint string) bool) error {
 	chosen := a.table.nftSet(s)
-	elements, err := conn.GetSetElements(chosen)
+	elements, err := readElements(chosen)
 	if err != nil {
 		return err
 	}

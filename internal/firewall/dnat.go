@@ -3,6 +3,8 @@ package firewall
 import (
 	"encoding/binary"
 	"fmt"
+	"math/bits"
+	"strconv"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -32,7 +34,7 @@ type Translation struct {
 // AddDNAT adds the table twill-<name>, which translates each route as translate says. That must
 // give the same answer for a route until the route has gone.
 //
-// Each target is given slots in proportion to its weight, in one map keyed by frontend and slot.
+// Each target is given slots in proportion to its weight, in a map keyed by frontend and slot.
 // A rule's random number has a fixed range, so there is a rule for each distinct count of slots,
 // and a set of the frontends that have that count.
 func (f *Firewall) AddDNAT(name string, translate func(*svc.Route) Translation) {
@@ -55,8 +57,6 @@ func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation
 	for _, family := range f.families {
 		send("prerouting", inside, "its pods are inside clients", family.only(), within(family.saddr, family.subnet))
 		for _, client := range []string{inside, anyone} {
-			slots := t.pin(client+family.suffix+"-slots", append(family.frontend(), mark())...)
-			slots.data = typeOf(family.endpoint()...)
 			t.each(family, func(r *svc.Route, key string, emit func(element)) {
 				translation := translate(r)
 				targets := translation.Targets
@@ -66,8 +66,13 @@ func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation
 				if len(targets) == 0 {
 					return
 				}
-				count := emitSlots(slots, key, targets, emit)
-				emit(element{set: pickSet(t, family, slots, client, count, translation.Hash), key: key})
+				endpoints := fillSlots(targets)
+				slots := slotsMap(t, family, client, len(endpoints))
+				slotKey := append(make([]byte, 0, 28), key...)
+				for slot, endpoint := range endpoints {
+					emit(element{slots, string(binary.NativeEndian.AppendUint32(slotKey, uint32(slot))), endpoint})
+				}
+				emit(element{set: pickSet(t, family, slots, client, uint32(len(endpoints)), translation.Hash), key: key})
 				if translation.Affinity && r.AffinitySeconds > 0 {
 					affinity.emit(family, client, poolOf(r, client == inside), key, emit)
 				}
@@ -79,13 +84,18 @@ func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation
 	return t
 }
 
-func emitSlots(slots *set, key string, targets []svc.Target, emit func(element)) (count uint32) {
-	slotKey := append(make([]byte, 0, 28), key...)
-	for _, endpoint := range fillSlots(targets) {
-		emit(element{slots, string(binary.NativeEndian.AppendUint32(slotKey, count)), endpoint})
-		count++
+// slotsMap returns the map for the frontends that have a count of slots. The kernel may check every
+// element of a map when a rule on it is added, so each small count has its own. Large counts share
+// one within a power of two, so that a large frontend need not move when it grows by one.
+func slotsMap(t *table, family family, client string, count int) *set {
+	const small = 32
+	band := strconv.Itoa(count)
+	if count > small {
+		band = "to-" + strconv.Itoa(1<<bits.Len(uint(count-1)))
 	}
-	return count
+	return t.onDemand(client+family.suffix+"-slots-"+band, func(s *set) {
+		s.key, s.data = typeOf(append(family.frontend(), mark())...), typeOf(family.endpoint()...)
+	})
 }
 
 // pickSet returns the set of the frontends that have one count of slots.

@@ -10,6 +10,8 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"github.com/google/nftables/xt"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
 
 	"twill/svc"
 )
@@ -46,7 +48,7 @@ func (t *table) sync(conn *nftables.Conn, routes []*svc.Route, inKernel *nftable
 		for name, found := range have.sets {
 			s := t.onDemand(name, func(*set) {})
 			s.present = true
-			if want[s], err = compareElements(conn, s, found, want[s], c); err != nil {
+			if want[s], err = compareElements(s, found, want[s], c); err != nil {
 				return err
 			}
 		}
@@ -60,11 +62,11 @@ func (t *table) sync(conn *nftables.Conn, routes []*svc.Route, inKernel *nftable
 }
 
 // compareElements notes what a set has too much of, and returns what it lacks.
-func compareElements(conn *nftables.Conn, s *set, found *nftables.Set, want []element, c change) ([]element, error) {
+func compareElements(s *set, found *nftables.Set, want []element, c change) ([]element, error) {
 	if s.learned || s.uses == 0 && !s.pinned {
 		return nil, nil
 	}
-	elements, err := conn.GetSetElements(found)
+	elements, err := readElements(found)
 	if err != nil {
 		return nil, err
 	}
@@ -86,6 +88,34 @@ func compareElements(conn *nftables.Conn, s *set, found *nftables.Set, want []el
 		}
 	}
 	return missing, nil
+}
+
+// readElements lists a set through a socket of its own that takes large messages. For each message
+// the kernel walks the set from its start, so their number sets the cost.
+func readElements(s *nftables.Set) ([]nftables.SetElement, error) {
+	conn, err := nftables.New(nftables.WithSockOptions(takeLargeMessages))
+	if err != nil {
+		return nil, err
+	}
+	return conn.GetSetElements(s)
+}
+
+// takeLargeMessages reads one answer into a large buffer. The kernel sizes a socket's messages by
+// the largest that it has been offered, and the library offers no more than each message needs.
+func takeLargeMessages(conn *netlink.Conn) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if _, err := conn.Send(netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}}); err != nil {
+		return err
+	}
+	var failure error
+	err = raw.Read(func(fd uintptr) bool {
+		_, failure = unix.Read(int(fd), make([]byte, 32<<10))
+		return !errors.Is(failure, unix.EAGAIN)
+	})
+	return errors.Join(err, failure)
 }
 
 func (t *table) readShape(conn *nftables.Conn, inKernel *nftables.Table) (shape, error) {

@@ -89,8 +89,8 @@ func (t *table) write(conn *nftables.Conn, c change) error {
 	return nil
 }
 
-// writeChain adds rules before it removes any, and leaves the others of an unordered chain alone.
-// The kernel checks every element of a map when a chain that has no rule on it gets one.
+// writeChain leaves the rules that stay in an unordered chain alone: writing one again would have
+// the kernel check every element of its map.
 func (t *table) writeChain(conn *nftables.Conn, chain *nftables.Chain, rules []rule) error {
 	have, want := t.written[chain.Name], comments(rules)
 	if slices.Equal(have, want) {

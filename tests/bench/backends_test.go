@@ -17,9 +17,9 @@ import (
 )
 
 const (
-	rounds      = 9
-	roundLength = 2 * time.Second
-	roundTrips  = 2000
+	rounds      = 31
+	roundLength = time.Second / 2
+	roundTrips  = 500
 	sinkPort    = 9
 )
 
@@ -89,7 +89,7 @@ func (p *path) stream(b *testing.B) float64 {
 }
 
 func BenchmarkBackends(b *testing.B) {
-	t := newTable("One TCP stream between pods on two nodes; IPv4, nftables engine; medians of 9 alternating rounds.")
+	t := newTable("One TCP stream between pods on two nodes; IPv4, nftables engine; medians of 31 alternating rounds.")
 	defer t.Flush()
 	t.row("backend\ttwill Gbit/s\tflannel Gbit/s\tratio\tratio by round\ttwill round trip\tflannel round trip")
 	for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP} {

@@ -178,7 +178,7 @@ func (n *node) dump() (lines []string, err error) {
 			add("%s set %s", table.Name, set.Name)
 			elements, failure := conn.GetSetElements(set)
 			for _, e := range elements {
-				if n.name == "userspace" && strings.HasSuffix(set.Name, "slots") {
+				if n.name == "userspace" && strings.Contains(set.Name, "slots") {
 					e.Val = e.Val[:len(e.Val)-4] // The kernel picks the proxy's ports.
 				}
 				add("%s %s %x: %x", table.Name, set.Name, e.Key, e.Val)

@@ -20,8 +20,10 @@ const (
 	tick = 250 * time.Millisecond
 	// slowTick paces what no event announces, and may need a program to find out.
 	slowTick = 2 * time.Second
-	// resync is how often every element is compared, which takes about a second at 30,000 services.
-	resync = 5 * time.Minute
+	// resync is how often every element is compared. That holds up changes for seconds at 30,000
+	// services, so the pause is also at least resyncRest times as long as the last comparison.
+	resync     = 5 * time.Minute
+	resyncRest = 500
 )
 
 // Config is what a router is made from.
@@ -79,7 +81,8 @@ type Router struct {
 	// recalled says that services has been filled from the disk.
 	recalled bool
 	// synced is when the kernel was last compared with the table, or zero if it must be.
-	synced time.Time
+	synced   time.Time
+	syncTook time.Duration
 	// settled says that what other engines left has been removed.
 	settled     bool
 	bridgeIndex int
@@ -268,7 +271,7 @@ func (r *Router) sync() error {
 	if !r.settled {
 		r.config.Log.Info("services programmed", "services", len(r.services), "frontends", len(routes), "took", time.Since(start).Round(time.Millisecond))
 	}
-	r.synced, r.settled = time.Now(), true
+	r.synced, r.syncTook, r.settled = time.Now(), time.Since(start), true
 	return nil
 }
 
@@ -286,7 +289,7 @@ func (r *Router) watchKernel(now time.Time) {
 	if err = errors.Join(err, r.engine.Tend(now)); err != nil {
 		r.config.Log.Warn("repairing service routing", "cause", err)
 	}
-	if err != nil || now.Sub(r.synced) > resync {
+	if err != nil || now.Sub(r.synced) > max(resync, resyncRest*r.syncTook) {
 		r.synced = time.Time{}
 	}
 }
