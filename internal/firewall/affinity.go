@@ -54,11 +54,8 @@ func newAffinity(t *table, translate func(*svc.Route) Translation) *affinity {
 	a := &affinity{t, translate, map[pool]string{}, map[string]pool{}}
 	t.committed = a.sweep
 	t.chain("remember")
-	t.hook("remember-prerouting", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityGuard)
-	t.hook("remember-output", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityGuard)
-	for _, chain := range []string{"remember-prerouting", "remember-output"} {
-		t.rule(chain, "a new connection may carry a pool's number", isNew(), jump("remember"))
-	}
+	t.hook("remember-prerouting", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityRemember)
+	t.hook("remember-output", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityRemember)
 	return a
 }
 
@@ -84,6 +81,9 @@ func (a *affinity) emit(family family, chain string, p pool, frontend string, em
 	carried := meta(nftables.TypeClassID, expr.MetaKeyPRIORITY)
 	chosen := t.onDemand("chosen"+family.suffix, func(s *set) {
 		s.key, s.data, s.learned = typeOf(family.saddr, carried), typeOf(family.endpoint()...), true
+		for _, hook := range []string{"remember-prerouting", "remember-output"} {
+			s.rules = append(s.rules, newRule(hook, "a new connection may carry a pool's number", isNew(), family.only(), jump("remember")))
+		}
 	})
 	pools := t.onDemand(chain+family.suffix+"-pools", func(s *set) {
 		s.key, s.data = typeOf(family.frontend()...), carried.kind

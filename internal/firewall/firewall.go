@@ -21,10 +21,10 @@ import (
 
 // The hook priorities, in the order that a packet meets them.
 const (
-	priorityMartians = -310 // before conntrack undoes a translation to 127.0.0.1
 	prioritySources  = -110 // while the destination is still the frontend
 	priorityDNAT     = -105 // ahead of what kube-proxy or portmap may have left at -100
-	priorityGuard    = -99  // after all DNAT, and before IPVS takes the node's own packets at -98
+	priorityGuard    = -90  // among the NAT chains, which all run at -100: after every DNAT
+	priorityRemember = -99  // after them
 	priorityOwn      = -99  // output: after DNAT, which routes afresh, and before IPVS
 	priorityDeliver  = -98  // prerouting: only what no one has translated or refused
 	priorityAdmit    = -200 // forward: before any host firewall

@@ -127,11 +127,14 @@ func (t *table) readShape(conn *nftables.Conn, inKernel *nftables.Table) (shape,
 	if err != nil {
 		return have, err
 	}
-	chains = slices.DeleteFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name != t.Name })
-	if !slices.EqualFunc(chains, t.chains, sameChain) {
-		return have, errMisshapen
-	}
-	for _, chain := range t.chains {
+	for _, chain := range chains {
+		if chain.Table.Name != t.Name {
+			continue
+		}
+		if !slices.ContainsFunc(t.chains, func(c *nftables.Chain) bool { return sameChain(c, chain) }) {
+			return have, errMisshapen
+		}
+		have.rules[chain.Name] = nil
 		rules, err := conn.GetRules(&t.Table, chain)
 		if err != nil {
 			return have, err
@@ -183,7 +186,8 @@ func (t *table) verify(conn *nftables.Conn, inKernel *nftables.Table) error {
 		return err
 	}
 	for _, chain := range t.chains {
-		if !slices.Equal(have.rules[chain.Name], t.written[chain.Name]) {
+		found, exists := have.rules[chain.Name]
+		if written, made := t.written[chain.Name]; exists != made || !slices.Equal(found, written) {
 			return fmt.Errorf("another program changed its chain %s", chain.Name)
 		}
 	}

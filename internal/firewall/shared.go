@@ -21,9 +21,10 @@ func (f *Firewall) shared() *table {
 		name string
 		hook *nftables.ChainHook
 	}{{"prerouting", nftables.ChainHookPrerouting}, {"output", nftables.ChainHookOutput}} {
-		t.hook("sources-"+at.name, nftables.ChainTypeFilter, at.hook, prioritySources)
-		t.hook("guard-"+at.name, nftables.ChainTypeFilter, at.hook, priorityGuard)
-		t.rule("guard-"+at.name, "only new connections are turned away", isNew(), jump("guard"))
+		// A NAT chain sees only the first packet of a connection, so these cost the others nothing.
+		t.hook("sources-"+at.name, nftables.ChainTypeNAT, at.hook, prioritySources)
+		t.hook("guard-"+at.name, nftables.ChainTypeNAT, at.hook, priorityGuard)
+		t.rule("guard-"+at.name, "what no one has translated", jump("guard"))
 	}
 	t.rule("sources", "a listed client goes on", jump("allowed"))
 	t.rule("sources", "any other hears nothing", verdict(expr.VerdictDrop))
@@ -35,6 +36,7 @@ func (f *Firewall) shared() *table {
 	t.hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, prioritySNAT)
 	t.rule("postrouting", "what stays on the node keeps its source", linkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), verdict(expr.VerdictAccept))
 
+	f.martianRules(t, f.families[0])
 	for _, family := range f.families {
 		frontends := t.pin("frontends"+family.suffix, family.frontend()...)
 		frontends.stale = func(key []byte) {
@@ -45,7 +47,6 @@ func (f *Firewall) shared() *table {
 		t.each(family, func(_ *svc.Route, key string, emit func(element)) { emit(element{set: frontends, key: key}) })
 		t.rule("admit", "service traffic may pass a host firewall", family.only(), member(frontends, family.original()...), setMark(f.config.Marks.Admit))
 
-		f.martianRules(t, family)
 		sourceRules(t, family)
 		f.guardRules(t, family, frontends)
 		f.serviceMasqueradeRules(t, family, frontends)
@@ -83,9 +84,8 @@ func (f *Firewall) martianRules(t *table, family family) {
 	if f.config.LoopbackAnywhere {
 		exposed = linkName(expr.MetaKeyIIFNAME, expr.CmpOpNeq, "lo")
 	}
-	t.hook("martians", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityMartians)
-	t.rule("martians", "only the node may reach its loopback", family.only(), within(family.daddr, loopback), exposed, verdict(expr.VerdictDrop))
-	t.rule("martians", "or speak as it", family.only(), within(family.saddr, loopback), exposed, verdict(expr.VerdictDrop))
+	t.rule("sources-prerouting", "only the node may reach its loopback", family.only(), within(family.daddr, loopback), exposed, verdict(expr.VerdictDrop))
+	t.rule("sources-prerouting", "or speak as it", family.only(), within(family.saddr, loopback), exposed, verdict(expr.VerdictDrop))
 }
 
 // sourceRules hold load-balancer addresses to their source ranges. There is a hashed set for each
@@ -93,7 +93,7 @@ func (f *Firewall) martianRules(t *table, family family) {
 func sourceRules(t *table, family family) {
 	restricted := t.pin("restricted"+family.suffix, family.frontend()...)
 	for _, chain := range []string{"sources-prerouting", "sources-output"} {
-		t.rule(chain, "frontends with source ranges", isNew(), family.only(), member(restricted, family.frontend()...), jump("sources"))
+		t.rule(chain, "frontends with source ranges", family.only(), member(restricted, family.frontend()...), jump("sources"))
 	}
 	t.each(family, func(r *svc.Route, key string, emit func(element)) {
 		if len(r.SourceRanges) > 0 {

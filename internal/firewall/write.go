@@ -61,9 +61,6 @@ func (t *table) write(conn *nftables.Conn, c change) error {
 	}
 	if t.written == nil {
 		conn.AddTable(&t.Table)
-		for _, chain := range t.chains {
-			conn.AddChain(chain)
-		}
 		t.written = map[string][]string{}
 	}
 	var ended []*set
@@ -76,8 +73,19 @@ func (t *table) write(conn *nftables.Conn, c change) error {
 		}
 	}
 	wanted := t.wantedRules()
+	// A hook costs every packet time, so it exists only while it has a rule.
+	needed := func(c *nftables.Chain) bool { return c.Hooknum == nil || len(wanted[c.Name]) > 0 }
 	for _, chain := range t.chains {
-		if err := t.writeChain(conn, chain, wanted[chain.Name]); err != nil {
+		if _, exists := t.written[chain.Name]; !exists && needed(chain) {
+			conn.AddChain(chain)
+			t.written[chain.Name] = nil
+		}
+	}
+	for _, chain := range t.chains {
+		if _, exists := t.written[chain.Name]; exists && !needed(chain) {
+			conn.DelChain(chain)
+			delete(t.written, chain.Name)
+		} else if err := t.writeChain(conn, chain, wanted[chain.Name]); err != nil {
 			return err
 		}
 	}

@@ -166,6 +166,7 @@ func (n *node) dump() (lines []string, err error) {
 	chains, err := conn.ListChains()
 	for _, chain := range chains {
 		rules, failure := conn.GetRules(chain.Table, chain)
+		add("%s chain %s", chain.Table.Name, chain.Name)
 		for _, r := range rules {
 			add("%s %s rule %q", chain.Table.Name, chain.Name, r.UserData)
 		}
