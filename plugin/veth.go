@@ -81,12 +81,13 @@ func (p *pod) configure() error {
 	if err != nil {
 		return fmt.Errorf("find %s in the pod: %w", p.IfName, err)
 	}
-	// Announcing the address corrects other pods that remember its last holder. It is a courtesy,
-	// and IPv6 may be absent; but some runtimes turn it off in a new namespace.
+	// Announcing the address corrects other pods that remember its last holder. IPv6's announcement
+	// is left off: the hairpin port sends it back, and the kernel logs that as a conflict.
 	_, _ = kernel.Sysctl("net/ipv4/conf/" + p.IfName + "/arp_notify").Set(1)
 	for i, addr := range p.Addrs {
 		if addr.Is6() {
-			for setting, value := range map[string]int{"disable_ipv6": 0, "accept_dad": 0, "accept_ra": 0, "ndisc_notify": 1} {
+			// Some runtimes turn IPv6 off in a new namespace.
+			for setting, value := range map[string]int{"disable_ipv6": 0, "accept_dad": 0, "accept_ra": 0} {
 				_, _ = kernel.Sysctl("net/ipv6/conf/" + p.IfName + "/" + setting).Set(value)
 			}
 		}

@@ -35,15 +35,20 @@ func (e *Engine) listenTCP(gateway netip.Addr) (netip.AddrPort, error) {
 	return netip.AddrPortFrom(gateway, l.Addr().(*net.TCPAddr).AddrPort().Port()), nil
 }
 
+// accept leaves clients waiting in the kernel's queue while the proxy is full.
 func (e *Engine) accept(l *net.TCPListener, is4 bool) {
 	for {
 		switch client, err := l.AcceptTCP(); {
 		case errors.Is(err, net.ErrClosed):
 			return
 		case err != nil:
-			time.Sleep(10 * time.Millisecond) // Out of descriptors, as a rule; connections will end.
+			time.Sleep(10 * time.Millisecond) // The machine is short of something; connections will end.
 		default:
-			e.workers.Go(func() { e.relay(client, is4) })
+			e.tcpRoom <- struct{}{}
+			e.workers.Go(func() {
+				defer func() { <-e.tcpRoom }()
+				e.relay(client, is4)
+			})
 		}
 	}
 }

@@ -69,6 +69,11 @@ func (e *Engine) dispatch(p *pool) {
 		}
 		queue, known := sessions.Load(client)
 		if !known {
+			select {
+			case e.udpRoom <- struct{}{}:
+			default:
+				continue
+			}
 			queue = make(chan []byte, sessionQueue)
 			sessions.Store(client, queue)
 		}
@@ -78,6 +83,7 @@ func (e *Engine) dispatch(p *pool) {
 		}
 		if !known {
 			e.workers.Go(func() {
+				defer func() { <-e.udpRoom }()
 				defer sessions.Delete(client)
 				e.session(p, client, queue.(chan []byte))
 			})

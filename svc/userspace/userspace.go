@@ -15,6 +15,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"twill/internal/firewall"
 	"twill/subnet"
 	"twill/svc"
@@ -41,6 +43,8 @@ type Engine struct {
 	closing context.Context
 	close   context.CancelFunc
 	workers sync.WaitGroup
+	// tcpRoom and udpRoom hold a token for each flow, so that clients cannot use up the daemon's descriptors.
+	tcpRoom, udpRoom chan struct{}
 
 	// mu guards pools, which the proxy's goroutines read.
 	mu    sync.RWMutex
@@ -51,6 +55,11 @@ type Engine struct {
 func New(f *firewall.Firewall, c Config) *Engine {
 	e := &Engine{config: c, firewall: f, streams: map[netip.Addr]*net.TCPListener{}, ending: map[*pool]bool{}, pools: map[svc.Frontend]*pool{}}
 	e.closing, e.close = context.WithCancel(context.Background())
+	// Half of the limit goes to TCP, at two sockets and two pipes a connection, and a quarter to UDP.
+	limit := unix.Rlimit{Cur: 1024}
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // Failing that, the least that is usual.
+	descriptors := min(limit.Cur, 1<<24)
+	e.tcpRoom, e.udpRoom = make(chan struct{}, descriptors/2/6), make(chan struct{}, descriptors/4)
 	f.AddDNAT("userspace", func(r *svc.Route) (t firewall.Translation) {
 		if p := e.pools[r.Frontend]; p != nil && proxied(r) {
 			socket := []svc.Target{{Addr: p.socket, Weight: 1}}

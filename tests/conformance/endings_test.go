@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os/exec"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -217,10 +218,14 @@ type load struct {
 func startLoad(from *lab.Host, to []svc.Frontend, perSecond int) *load {
 	l := new(load)
 	l.workers.Go(func() {
+		// On a machine that cannot keep up, the rate falls instead of the connections piling up.
+		room := make(chan struct{}, 100)
 		for start, n := time.Now(), 0; !l.stopped.Load(); n++ {
+			room <- struct{}{}
 			time.Sleep(time.Until(start.Add(time.Duration(n) * time.Second / time.Duration(perSecond))))
 			l.flying.RLock()
 			l.workers.Go(func() {
+				defer func() { <-room }()
 				defer l.flying.RUnlock()
 				if _, err := from.Ask(to[n%len(to)], labtest.Patience()); err != nil {
 					l.failed.Add(1)
@@ -290,6 +295,30 @@ func TestRollingReplacement(t *testing.T) {
 			t.Logf("%s: %d connections, %.0f a second, none failed", name, l.done.Load(), float64(l.done.Load())/time.Since(start).Seconds())
 		}
 	})
+}
+
+func TestProxyLeavesTheDaemonItsDescriptors(t *testing.T) {
+	labtest.NeedEngine(t, "userspace")
+	t.Parallel()
+	p := newPair(t, "userspace")
+	to := each(p.Apply(t, labtest.Web("web", p.old.Host)), svc.TCP)[0]
+	labtest.Check(t, p.node.Stop())
+	p.node.Launch = func(cmd *exec.Cmd) error {
+		cmd.Path, cmd.Args = labtest.Tool(t, "prlimit"), append([]string{"prlimit", "--nofile=240"}, cmd.Args...)
+		return p.node.Do(cmd.Start)
+	}
+	labtest.Start(t, p.node)
+	const room = 240 / 12
+	var open []*lab.Conn
+	for range room {
+		open = append(open, labtest.Dial(t, p.client.Host, to))
+	}
+	if _, err := p.client.Ask(to, labtest.Glance()); !timedOut(err) {
+		t.Errorf("a client past the limit got %v, want it to wait", err)
+	}
+	labtest.Pod(t, p.node, "meanwhile")
+	labtest.Check(t, open[0].Close())
+	labtest.Ask(t, p.client.Host, to)
 }
 
 func TestChangeOfEngine(t *testing.T) {
