@@ -105,6 +105,7 @@ func lockState(p layout.Paths) (_ *state, err error) {
 }
 
 func (s *state) load() error {
+	statefile.RemoveUnfinished(s.dir)
 	who, err := identityFormat.Load(filepath.Join(s.dir, identityFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%w; restore the file, or delete it to join as a new node", err)

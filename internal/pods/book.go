@@ -34,6 +34,7 @@ func Open(p layout.Paths) (*Book, error) {
 	if err != nil {
 		return nil, fmt.Errorf("lock the pods' addresses: %w", err)
 	}
+	statefile.RemoveUnfinished(recordDir(p))
 	return &Book{paths: p, dir: filepath.Join(parent, layout.CNINetwork), files: files}, nil
 }
 

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 )
 
 // ErrNewer reports data in a format that a later release wrote. It must be left as it is.
@@ -24,6 +25,16 @@ func Write(path string, data []byte, mode fs.FileMode) (changed bool, err error)
 		return false, fmt.Errorf("write %s: %w", path, err)
 	}
 	return true, nil
+}
+
+// RemoveUnfinished deletes what killed writers left in a folder. No writer may be at work there.
+func RemoveUnfinished(dir string) {
+	entries, _ := os.ReadDir(dir) // A folder that cannot be read will fail the next write.
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, ".") && strings.HasSuffix(name, ".tmp") {
+			_ = os.Remove(filepath.Join(dir, name))
+		}
+	}
 }
 
 // Exists reports whether anything is at a path.

@@ -310,6 +310,8 @@ func TestDeadPodsGiveTheirAddressesBack(t *testing.T) {
 // TestKilledAdd kills the plugin later and later into an ADD, until one has finished first.
 func TestKilledAdd(t *testing.T) {
 	n := newNode(t, lab.Dual, 29)
+	// The moment in which a record is half written is too short to be hit on purpose.
+	labtest.Check(t, errors.Join(os.MkdirAll(n.Paths.StateDir+"/pods", 0o755), os.WriteFile(n.Paths.StateDir+"/pods/.veth0.json.1.tmp", nil, 0o600)))
 	for delay, finished := time.Duration(0), false; !finished; delay += labtest.Scaled(50*time.Microsecond) + delay/50 {
 		pod := n.sandbox("pod")
 		c := call{command: "ADD", id: fmt.Sprint("pod", delay.Nanoseconds()), netns: pod.Path()}

@@ -215,11 +215,11 @@ type load struct {
 	workers sync.WaitGroup
 }
 
-func startLoad(from *lab.Host, to []svc.Frontend, perSecond int) *load {
+func startLoad(from *lab.Host, to []svc.Frontend, perSecond, atOnce int) *load {
 	l := new(load)
 	l.workers.Go(func() {
 		// On a machine that cannot keep up, the rate falls instead of the connections piling up.
-		room := make(chan struct{}, 100)
+		room := make(chan struct{}, atOnce)
 		for start, n := time.Now(), 0; !l.stopped.Load(); n++ {
 			room <- struct{}{}
 			time.Sleep(time.Until(start.Add(time.Duration(n) * time.Second / time.Duration(perSecond))))
@@ -252,10 +252,10 @@ func (l *load) await(t *testing.T, count int) {
 	})
 }
 
-func (l *load) stop(t *testing.T) {
+func (l *load) stop(t *testing.T, mayFail int64) {
 	t.Helper()
 	l.stopped.Store(true)
-	if l.workers.Wait(); l.failed.Load() > 0 {
+	if l.workers.Wait(); l.failed.Load() > mayFail {
 		t.Fatalf("%d of %d connections failed, the first with: %v", l.failed.Load(), l.done.Load(), *l.firstError.Load())
 	}
 }
@@ -278,7 +278,7 @@ func TestRollingReplacement(t *testing.T) {
 					labtest.Check(t, p.Router.Route(addr, p.Nodes[round-1].Host))
 				}
 			}
-			start, l := time.Now(), startLoad(from, to, rate())
+			start, l := time.Now(), startLoad(from, to, rate(), 100)
 			for i := range 3 {
 				fresh := labtest.Pod(t, p.Nodes[1], fmt.Sprint("pod-", round, i))
 				s.Endpoints = append(s.Endpoints, labtest.Endpoints(fresh.Host)...)
@@ -291,7 +291,7 @@ func TestRollingReplacement(t *testing.T) {
 				running = append(running[1:], fresh)
 				l.await(t, rate()/4)
 			}
-			l.stop(t)
+			l.stop(t, 0)
 			t.Logf("%s: %d connections, %.0f a second, none failed", name, l.done.Load(), float64(l.done.Load())/time.Since(start).Seconds())
 		}
 	})
@@ -336,7 +336,7 @@ func TestChangeOfEngine(t *testing.T) {
 			// The proxy serves nothing while its daemon is down.
 			l := new(load)
 			if from != "userspace" {
-				l = startLoad(p.client.Host, each(s, svc.TCP), rate()/4)
+				l = startLoad(p.client.Host, each(s, svc.TCP), rate()/4, 1)
 				l.await(t, rate()/10)
 			}
 			labtest.Check(t, p.node.Stop())
@@ -347,7 +347,8 @@ func TestChangeOfEngine(t *testing.T) {
 			if from != "userspace" {
 				l.await(t, rate()/10)
 			}
-			l.stop(t)
+			// The one connection that is open at the moment of the change ends with IPVS.
+			l.stop(t, map[string]int64{"ipvs": 1}[from])
 			p.dial(t, s, svc.TCP)
 			for _, conn := range open {
 				if from == "userspace" {

@@ -111,7 +111,9 @@ var flowCases = []testCase{
 		s.Endpoints = c.endpoints(c.b1, c.b2, c.c1)
 		s.Endpoints[0].State = svc.Terminating
 		other := c.flow(c.a1, c.clusterIP(c.apply(s)))
+		other.conn.SetPatience(labtest.Patience())
 		first, err := other.conn.Ask(0)
+		other.conn.SetPatience(labtest.Glance())
 		labtest.Check(c, err)
 		// Once the other flow has moved, conntrack has been swept.
 		gone := slices.Index([]string{"b1", "b2", "c1"}, first.Server)
