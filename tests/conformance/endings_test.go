@@ -173,7 +173,8 @@ func TestFirewallReload(t *testing.T) {
 		t.Parallel()
 		p := newPair(t, engine, "--nodeport-loopback")
 		s := labtest.Web("web", p.old.Host)
-		s.Ports[0].NodePort, s.AffinitySeconds = 30080, 60
+		s.Ports[0].NodePort, s.AffinitySeconds, s.Scheduler = 30080, 60, svc.SourceHash
+		s.LoadBalancerIPs, s.SourceRanges = lab.Dual.Pick("203.0.113.1", "2001:db8:1::1"), lab.OnLink(p.Router.Addrs)
 		s = p.Apply(t, s)
 		c := &trial{T: t, world: &world{}}
 		labtest.PodOf(t, p.node, c.publishing(netip.Addr{}, 8000))
