@@ -7,11 +7,8 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"strings"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"twill/svc"
 )
@@ -28,27 +25,42 @@ type Answer struct {
 // Serve runs an echo server on a port of the host. It starts each stream, and the answer to each
 // datagram, with a line of its own, and then sends back what it is sent.
 func (h *Host) Serve(protocol svc.Protocol, port uint16) error {
-	return h.Do(func() error {
-		if protocol == svc.UDP {
-			// A socket for each address, so that answers leave from the one that was asked.
-			for _, addr := range h.Addrs {
-				c, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, port)))
-				if err != nil {
-					return err
-				}
-				h.keep(c)
-				go h.echoDatagrams(c, port)
+	if protocol == svc.TCP {
+		return h.Do(func() error {
+			l, err := net.Listen("tcp", fmt.Sprint(":", port))
+			if err == nil {
+				h.keep(l)
+				go h.echoStreams(l, port)
 			}
-			return nil
-		}
-		l, err := listenStream(protocol, port)
-		if err != nil {
 			return err
+		})
+	}
+	// A socket for each address, so that answers leave from the one that was asked.
+	return h.Do(func() error {
+		for _, addr := range h.Addrs {
+			if err := h.serveAt(protocol, netip.AddrPortFrom(addr, port)); err != nil {
+				return err
+			}
 		}
-		h.keep(l)
-		go h.echoStreams(l, port)
 		return nil
 	})
+}
+
+func (h *Host) serveAt(protocol svc.Protocol, at netip.AddrPort) error {
+	if protocol == svc.SCTP {
+		l, err := listenSCTP(at)
+		if err == nil {
+			h.keep(l)
+			go h.echoStreams(l, at.Port())
+		}
+		return err
+	}
+	c, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(at))
+	if err == nil {
+		h.keep(c)
+		go h.echoDatagrams(c, at.Port())
+	}
+	return err
 }
 
 func (h *Host) greeting(port uint16, client netip.AddrPort) []byte {
@@ -82,62 +94,6 @@ func (h *Host) echoStreams(l net.Listener, port uint16) {
 			}
 		}()
 	}
-}
-
-// streamSocket makes sockets by hand, since the net package has no SCTP. It treats any stream
-// socket that it is handed as TCP.
-func streamSocket(protocol svc.Protocol, is4 bool) (*os.File, error) {
-	domain := unix.AF_INET6
-	if is4 {
-		domain = unix.AF_INET
-	}
-	fd, err := unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, int(protocol.Number()))
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), protocol.String()), nil
-}
-
-func listenStream(protocol svc.Protocol, port uint16) (net.Listener, error) {
-	file, err := streamSocket(protocol, false)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	fd := int(file.Fd())
-	if err := errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1),
-		unix.Bind(fd, &unix.SockaddrInet6{Port: int(port)}), unix.Listen(fd, unix.SOMAXCONN)); err != nil {
-		return nil, err
-	}
-	return net.FileListener(file)
-}
-
-func dialSCTP(to netip.AddrPort, patience time.Duration) (net.Conn, error) {
-	file, err := streamSocket(svc.SCTP, to.Addr().Is4())
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	var address unix.Sockaddr = &unix.SockaddrInet6{Port: int(to.Port()), Addr: to.Addr().As16()}
-	if to.Addr().Is4() {
-		address = &unix.SockaddrInet4{Port: int(to.Port()), Addr: to.Addr().As4()}
-	}
-	fd := int(file.Fd())
-	if err := unix.SetNonblock(fd, true); err != nil {
-		return nil, err
-	}
-	if err := unix.Connect(fd, address); err != nil && !errors.Is(err, unix.EINPROGRESS) {
-		return nil, err
-	}
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); {
-		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, 10); n > 0 {
-			if errno, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR); errno != 0 {
-				return nil, unix.Errno(errno)
-			}
-			return net.FileConn(file)
-		}
-	}
-	return nil, os.ErrDeadlineExceeded
 }
 
 // A Conn is a client's connection to an echo server.
