@@ -27,7 +27,7 @@ test-all: build ## Install what the other tiers need (Debian, as root), and run 
 	tests/install-tools
 	@tests/run all
 
-test-matrix: build ## The same, with every combination and full-size transfers in the virtual machine
+test-matrix: build ## The same, with every combination in the virtual machine
 	tests/install-tools
 	@TWILL_TEST_MATRIX=full tests/run all
 

@@ -32,8 +32,8 @@ func TestBesideFlannel(t *testing.T) {
 				labtest.ReachPod(t, old.Host, young.Host)
 				labtest.ReachPod(t, young.Host, old.Host)
 				for i := range old.Addrs {
-					transfer(t, old.Host, lab.At(svc.TCP, young.Addrs[i], labtest.EchoPort))
-					transfer(t, young.Host, lab.At(svc.TCP, old.Addrs[i], labtest.EchoPort))
+					transfer(t, old.Host, lab.At(svc.TCP, young.Addrs[i], labtest.EchoPort), true)
+					transfer(t, young.Host, lab.At(svc.TCP, old.Addrs[i], labtest.EchoPort), true)
 				}
 			}
 			talk()

@@ -111,7 +111,7 @@ func testPaths(t *testing.T, engine string, tr transport, stack lab.Stack) {
 					t.Errorf("%s to %s: %+v, want %s to see %s", path.from.Name, path.at, a, path.to.Name, path.seenAs)
 				}
 				if protocol == svc.TCP {
-					transfer(t, path.from, path.at)
+					transfer(t, path.from, path.at, path.from == client && path.at == service(far))
 				}
 			}
 			if _, err := client.Ask(lab.At(protocol, empty.ClusterIPs[i], 80), labtest.Patience()); !errors.Is(err, syscall.ECONNREFUSED) {
@@ -133,13 +133,15 @@ func testPaths(t *testing.T, engine string, tr transport, stack lab.Stack) {
 	}
 }
 
-// transfer sends 10 MB through an echo server, and compares what comes back.
-func transfer(t *testing.T, from *lab.Host, to svc.Frontend) {
+// transfer sends 10 MB through an echo server, and compares what comes back. An emulated machine
+// sends less, except on the main path of the full matrix.
+func transfer(t *testing.T, from *lab.Host, to svc.Frontend, main bool) {
 	t.Helper()
-	sent := make([]byte, 10<<20/labtest.Slowdown()/labtest.Slowdown())
-	if labtest.FullMatrix() {
-		sent = make([]byte, 10<<20)
+	size := 10 << 20
+	if !main || !labtest.FullMatrix() {
+		size /= labtest.Slowdown() * labtest.Slowdown()
 	}
+	sent := make([]byte, size)
 	_, _ = rand.Read(sent)
 	conn := labtest.Dial(t, from, to)
 	defer conn.Close()
