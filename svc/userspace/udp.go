@@ -69,11 +69,6 @@ func (e *Engine) dispatch(p *pool) {
 		}
 		queue, known := sessions.Load(client)
 		if !known {
-			select {
-			case e.udpRoom <- struct{}{}:
-			default:
-				continue
-			}
 			queue = make(chan []byte, sessionQueue)
 			sessions.Store(client, queue)
 		}
@@ -83,7 +78,6 @@ func (e *Engine) dispatch(p *pool) {
 		}
 		if !known {
 			e.workers.Go(func() {
-				defer func() { <-e.udpRoom }()
 				defer sessions.Delete(client)
 				e.session(p, client, queue.(chan []byte))
 			})
@@ -116,6 +110,8 @@ func (e *Engine) exchange(p *pool, client, endpoint netip.AddrPort, last []byte,
 	ctx, end := context.WithCancelCause(e.closing)
 	defer end(nil)
 	defer p.track(client.Addr(), endpoint, func() { end(nil) })()
+	seat := e.udpRoom.enter(func() { end(nil) })
+	defer e.udpRoom.leave(seat)
 	e.workers.Go(func() {
 		for {
 			data, _, err := receive(server)
@@ -135,6 +131,7 @@ func (e *Engine) exchange(p *pool, client, endpoint netip.AddrPort, last []byte,
 		}
 		select {
 		case last = <-queue:
+			e.udpRoom.touch(seat)
 		case <-ctx.Done():
 			return last, errors.Is(context.Cause(ctx), unix.ECONNREFUSED) || errors.Is(context.Cause(ctx), unix.EHOSTUNREACH)
 		}

@@ -43,8 +43,9 @@ type Engine struct {
 	closing context.Context
 	close   context.CancelFunc
 	workers sync.WaitGroup
-	// tcpRoom and udpRoom hold a token for each flow, so that clients cannot use up the daemon's descriptors.
-	tcpRoom, udpRoom chan struct{}
+	// tcpRoom and udpRoom bound the flows, so that clients cannot use up the daemon's descriptors.
+	tcpRoom chan struct{}
+	udpRoom room
 
 	// mu guards pools, which the proxy's goroutines read.
 	mu    sync.RWMutex
@@ -59,7 +60,7 @@ func New(f *firewall.Firewall, c Config) *Engine {
 	limit := unix.Rlimit{Cur: 1024}
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // Failing that, the least that is usual.
 	descriptors := min(limit.Cur, 1<<24)
-	e.tcpRoom, e.udpRoom = make(chan struct{}, descriptors/2/6), make(chan struct{}, descriptors/4)
+	e.tcpRoom, e.udpRoom.size = make(chan struct{}, descriptors/2/6), int(descriptors/4)
 	f.AddDNAT("userspace", func(r *svc.Route) (t firewall.Translation) {
 		if p := e.pools[r.Frontend]; p != nil && proxied(r) {
 			socket := []svc.Target{{Addr: p.socket, Weight: 1}}

@@ -317,6 +317,9 @@ func TestProxyLeavesTheDaemonItsDescriptors(t *testing.T) {
 	if _, err := p.client.Ask(to, labtest.Glance()); !timedOut(err) {
 		t.Errorf("a client past the limit got %v, want it to wait", err)
 	}
+	for range 300 {
+		labtest.Ask(t, p.client.Host, svc.Frontend{Addr: to.Addr, Protocol: svc.UDP})
+	}
 	labtest.Pod(t, p.node, "meanwhile")
 	labtest.Check(t, open[0].Close())
 	labtest.Ask(t, p.client.Host, to)
