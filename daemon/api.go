@@ -90,7 +90,7 @@ func (d *Daemon) localHandler() http.Handler {
 	mux.HandleFunc("GET "+localapi.PathStore, func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, d.config.Store) })
 	mux.HandleFunc("GET "+localapi.PathNetwork, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
 		reply(w, http.StatusOK, localapi.Network{
-			Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(), Masquerade: d.config.Masquerade,
+			Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(),
 		})
 	}))
 	mux.HandleFunc("GET "+localapi.PathHostPorts+"{veth}", d.whenReady(func(s *session, w http.ResponseWriter, r *http.Request) {

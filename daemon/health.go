@@ -78,11 +78,7 @@ func (h *health) set(p part, err error) {
 	h.changed.raise()
 }
 
-func (h *health) failing(p part) bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.words[p] != ""
-}
+func (h *health) failing(p part) bool { return h.failingFor(p, 0) }
 
 // failingFor reports whether a part has been failing in one way for at least some time.
 func (h *health) failingFor(p part, d time.Duration) bool {

@@ -37,16 +37,17 @@ func (p *peerSet) apply(u subnet.Update) (gone, come []subnet.Block) {
 		u.Deleted = slices.Collect(maps.Keys(p.leases))
 		clear(p.skipped)
 	}
-	for _, key := range u.Deleted {
+	forget := func(key netip.Prefix) {
 		gone = append(gone, p.leases[key].Blocks...)
 		delete(p.leases, key)
 		delete(p.skipped, key)
 	}
+	for _, key := range u.Deleted {
+		forget(key)
+	}
 	for _, l := range u.Put {
 		key := l.Key()
-		gone = append(gone, p.leases[key].Blocks...)
-		delete(p.leases, key)
-		delete(p.skipped, key)
+		forget(key)
 		if l.ID == p.self.ID || key == p.self.Key() {
 			continue
 		}

@@ -163,7 +163,7 @@ func (f *Firewall) Sync(routes []*svc.Route) error {
 	for _, stale := range present {
 		conn.DelTable(stale)
 	}
-	return f.commit(routes, nil)
+	return f.commit(nil, routes)
 }
 
 // Update replaces the routes in gone by those in come. After an error, the next call is Sync.
@@ -173,10 +173,10 @@ func (f *Firewall) Update(gone, come []*svc.Route) error {
 			return explain("update table "+t.Name, err)
 		}
 	}
-	return f.commit(come, gone)
+	return f.commit(gone, come)
 }
 
-func (f *Firewall) commit(come, gone []*svc.Route) error {
+func (f *Firewall) commit(gone, come []*svc.Route) error {
 	if err := f.conn.Flush(); err != nil {
 		return explain("write the nftables rules", err)
 	}

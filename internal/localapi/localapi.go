@@ -21,8 +21,6 @@ type Network struct {
 	// Networks are the whole cluster's.
 	Networks []netip.Prefix `json:"networks"`
 	MTU      int            `json:"mtu"`
-	// Masquerade says whether the daemon masquerades what leaves Networks.
-	Masquerade bool `json:"masquerade"`
 }
 
 // Error is the body of every answer whose status is not 200.
