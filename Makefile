@@ -1,21 +1,27 @@
 # Only Go and make are needed for build, demo and test.
 PREFIX ?= /usr/local
 GO ?= go
+VERSION ?= $(shell packaging/version)
+ARCHS ?= amd64 arm64
+DIST ?= dist
 export CGO_ENABLED = 0
+# One set of flags lets builds, tests and packages share Go's cache.
+export GOFLAGS = -trimpath -buildvcs=false
 
-.PHONY: help build install demo test test-all test-matrix fuzz lint bench clean
+.PHONY: help build install dist demo test test-all test-matrix fuzz lint bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 build: ## Build bin/twill and bin/twill-cni
-	$(GO) build -o bin/ ./cmd/...
+	$(GO) build -ldflags '-X main.stamp=$(VERSION)' -o bin/ ./cmd/...
 
-install: ## Install what `make build` built, and the systemd unit, under PREFIX
+install: ## Install what `make build` built, with units, man pages and completions, under PREFIX
 	@test -x bin/twill -a -x bin/twill-cni || $(MAKE) build
-	install -D -t '$(DESTDIR)$(PREFIX)/bin' bin/twill bin/twill-cni
-	install -d '$(DESTDIR)$(PREFIX)/lib/systemd/system'
-	sed 's|/usr/local/|$(PREFIX)/|' manifests/twill.service >'$(DESTDIR)$(PREFIX)/lib/systemd/system/twill.service'
+	packaging/stage '$(DESTDIR)$(PREFIX)' bin '$(PREFIX)'
+
+dist: build ## Build tarballs, .deb and .rpm for ARCHS in dist/, with checksums
+	packaging/dist '$(DIST)' '$(VERSION)' $(ARCHS)
 
 demo: build ## Run three nodes in namespaces; ARGS='--backend udp --keep' passes flags
 	@bin/twill demo $(ARGS)
@@ -42,4 +48,4 @@ bench: build ## Measure backends and services; set FLANNELD and FLANNEL_CNI to c
 	@tests/run bench
 
 clean: ## Remove what was built
-	rm -rf bin
+	rm -rf bin dist

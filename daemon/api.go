@@ -87,10 +87,10 @@ func reply[T any](w http.ResponseWriter, status int, body T) {
 func (d *Daemon) localHandler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET "+localapi.PathStatus, func(w http.ResponseWriter, r *http.Request) { reply(w, http.StatusOK, d.status(r.Context())) })
-	mux.HandleFunc("GET "+localapi.PathStore, func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, d.config.Store) })
+	mux.HandleFunc("GET "+localapi.PathStore, func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, d.storeSettings()) })
 	mux.HandleFunc("GET "+localapi.PathNetwork, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
 		reply(w, http.StatusOK, localapi.Network{
-			Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(),
+			Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(), DNS: s.dns.Load(),
 		})
 	}))
 	mux.HandleFunc("GET "+localapi.PathHostPorts+"{veth}", d.whenReady(func(s *session, w http.ResponseWriter, r *http.Request) {
@@ -99,6 +99,13 @@ func (d *Daemon) localHandler() http.Handler {
 			return
 		}
 		reply(w, http.StatusOK, struct{}{})
+	}))
+	mux.HandleFunc("GET "+localapi.PathPodsChanged, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
+		s.endpoints.PodsChanged()
+		reply(w, http.StatusOK, struct{}{})
+	}))
+	mux.HandleFunc("GET "+localapi.PathEndpoints, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
+		reply(w, http.StatusOK, s.endpoints.Current())
 	}))
 	return mux
 }
@@ -135,6 +142,7 @@ func (d *Daemon) status(ctx context.Context) localapi.Status {
 		uplink := s.underlay[r.Family()]
 		status.Uplinks = append(status.Uplinks, localapi.Uplink{Interface: uplink.Name, Address: uplink.Addr, PublicIP: uplink.PublicIP})
 	}
+	status.DNS = s.dns.Load()
 	summary := s.router.Summary(ctx)
 	status.Services, status.Frontends = summary.Services, summary.Frontends
 	for _, notice := range summary.Notices {

@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"twill/internal/ipmath"
@@ -29,26 +28,9 @@ func checkCollisions(network subnet.Config) error {
 		if i >= len(network.Ranges) {
 			name, flag = "service", "--service-network"
 		}
+		free, _ := ipmath.FreeLike(p, taken)
 		return fmt.Errorf("the %s network %s holds the address of %s, %s; move it to a free range, for example with: twill network set %s %s",
-			name, p, c.link.Name, c.prefix, flag, suggestRange(p, taken))
+			name, p, c.link.Name, c.prefix, flag, free)
 	}
 	return nil
-}
-
-// suggestRange returns a private range of the same size that overlaps none of those taken.
-func suggestRange(like netip.Prefix, taken []netip.Prefix) netip.Prefix {
-	starts := []string{"10.244.0.0", "10.0.0.0", "172.16.0.0", "100.64.0.0"}
-	if like.Addr().Is6() {
-		starts = []string{"fd00:10:244::", "fd77::"}
-	}
-	const tries = 256
-	for _, start := range starts {
-		p := netip.PrefixFrom(netip.MustParseAddr(start), like.Bits()).Masked()
-		for i := 0; i < tries && (p.Addr().IsPrivate() || i == 0); i, p = i+1, ipmath.Next(p) {
-			if !slices.ContainsFunc(taken, p.Overlaps) {
-				return p
-			}
-		}
-	}
-	return like
 }

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -44,6 +45,10 @@ type Config struct {
 	ConntrackPerCore int
 	Routing          routing.Settings
 
+	// DNS serves the services' names to the node's pods, and passes other queries to the resolvers in ResolvConf.
+	DNS        bool
+	ResolvConf string
+
 	// Plugin is the CNI binary to install. The default is the one beside the running program.
 	Plugin string
 	// ChainedPlugins are the JSON objects that follow ours in the CNI network list.
@@ -60,12 +65,19 @@ func DefaultConfig() Config {
 	return Config{
 		NodeName: strings.ToLower(host), Log: slog.New(slog.DiscardHandler), Paths: layout.Default(), Store: store.DefaultSettings(),
 		LeaseTTL: etcd.LeaseTTL, RenewMargin: time.Hour,
+		DNS: true, ResolvConf: layout.HostResolvConf,
 		FullyRandom: true, MarkMask: firewall.DefaultMarkMask, ConntrackPerCore: 32768,
 		Routing: routing.Settings{Engine: routing.Auto, DrainTimeout: 15 * time.Minute, ForwardRules: true},
 	}
 }
 
-func (c *Config) check() error {
+// UsesDefaultStore reports whether no etcd has been named.
+func (c *Config) UsesDefaultStore() bool {
+	return slices.Equal(c.Store.Endpoints, store.DefaultSettings().Endpoints)
+}
+
+// Check returns the config's first fault.
+func (c *Config) Check() error {
 	const longestSocketPath = 107
 	_, badMask := firewall.MarksIn(c.MarkMask)
 	for _, fault := range []struct {

@@ -17,6 +17,8 @@ import (
 
 	"twill/internal/retry"
 	"twill/internal/store"
+	"twill/internal/wake"
+	"twill/internal/watchdog"
 	"twill/subnet"
 	"twill/subnet/etcd"
 )
@@ -38,21 +40,21 @@ type Daemon struct {
 
 	// network holds the network config in force, and networkChanged announces another.
 	network        atomic.Pointer[subnet.Config]
-	networkChanged signal
+	networkChanged wake.Signal
 	// session is the one that is serving, or nil.
 	session atomic.Pointer[session]
 }
 
 // New checks the config and changes nothing.
 func New(c Config) (*Daemon, error) {
-	if err := c.check(); err != nil {
+	if err := errors.Join(c.adoptCredential(), c.Check()); err != nil {
 		return nil, err
 	}
 	s, err := store.Open(c.Store)
 	if err != nil {
 		return nil, err
 	}
-	return &Daemon{config: c, store: s, registry: etcd.New(s), health: newHealth(c.Log), networkChanged: newSignal()}, nil
+	return &Daemon{config: c, store: s, registry: etcd.New(s), health: newHealth(c.Log), networkChanged: wake.New()}, nil
 }
 
 // Run runs the node until the context ends. It fails only if it cannot start.
@@ -73,6 +75,10 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() { d.followNetwork(ctx) })
+	wg.Go(func() { watchdog.Systemd.Watch(ctx, d.alive) })
+	if d.store.Own {
+		wg.Go(func() { d.keepMembership(ctx) })
+	}
 	select {
 	case <-ctx.Done():
 	case <-d.networkChanged:
@@ -88,6 +94,12 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	return nil
 }
 
+// alive returns once the loops have shown that they are not stuck.
+func (d *Daemon) alive(ctx context.Context) error {
+	d.status(ctx)
+	return ctx.Err()
+}
+
 // followNetwork keeps the network config current. The last good one stays in force when the
 // store's is invalid, missing or out of reach.
 func (d *Daemon) followNetwork(ctx context.Context) {
@@ -98,7 +110,7 @@ func (d *Daemon) followNetwork(ctx context.Context) {
 			return fmt.Errorf("the network config is invalid: %w; correct it with `twill network set`", err)
 		}
 		if old := d.network.Swap(&network); !reflect.DeepEqual(old, &network) {
-			d.networkChanged.raise()
+			d.networkChanged.Raise()
 		}
 		return nil
 	}
@@ -129,16 +141,4 @@ func (d *Daemon) followNetwork(ctx context.Context) {
 		silence.Stop()
 		report(errors.Join(err, invalid))
 	})
-}
-
-// A signal wakes a loop. Raising it again before the loop has looked adds nothing.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
 }

@@ -3,7 +3,6 @@ package daemon
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -76,12 +75,5 @@ func TestConntrackLimit(t *testing.T) {
 		if got := conntrackLimit(32768, cores); got != want {
 			t.Errorf("%d cores: %d, want %d", cores, got, want)
 		}
-	}
-}
-
-func TestSuggestRange(t *testing.T) {
-	taken := []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("172.16.0.0/24")}
-	if got := suggestRange(netip.MustParsePrefix("10.77.0.0/16"), taken); got.String() != "172.17.0.0/16" {
-		t.Errorf("got %s", got)
 	}
 }

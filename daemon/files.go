@@ -12,10 +12,10 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/pkg/invoke"
-	systemd "github.com/coreos/go-systemd/v22/daemon"
 
 	"twill/internal/layout"
 	"twill/internal/statefile"
+	"twill/internal/watchdog"
 	"twill/subnet"
 )
 
@@ -23,19 +23,26 @@ import (
 func (s *session) keepFiles(ctx context.Context) {
 	ticker := time.NewTicker(resyncInterval / 4)
 	defer ticker.Stop()
+	var list []byte
 	for written := false; ; {
 		p := s.config.Paths
 		intact := written && statefile.Exists(p.PluginBinary()) && statefile.Exists(p.Conflist()) && statefile.Exists(p.SubnetFile)
-		if !intact && s.health.unready(partFiles) == nil {
+		if intact {
+			// A runtime may have been installed since.
+			s.health.set(partRuntimes, s.serveRuntimes(list))
+		} else if s.health.unready(partFiles) == nil {
 			// By now the firewall has had the kernel load conntrack.
 			s.health.set(partConntrack, tuneConntrack(s.config.ConntrackPerCore))
-			err := s.writeFiles(ctx)
+			var err error
+			if list, err = s.writeFiles(ctx); err == nil {
+				s.health.set(partRuntimes, s.serveRuntimes(list))
+			}
 			if s.health.set(partFiles, err); err == nil && !written {
 				s.config.Log.Info("ready", "subnets", s.lease.Subnets(), "backend", s.network.Backend.Type, "engine", s.router.Engine(), "mtu", s.transport.MTU())
-				_, _ = systemd.SdNotify(false, systemd.SdNotifyReady) // If systemd does not hear, it says so itself.
+				watchdog.Systemd.Ready()
 			}
 			if written = err == nil; !written {
-				drain(s.health.changed)
+				s.health.changed.Lower()
 			}
 		}
 		select {
@@ -47,27 +54,20 @@ func (s *session) keepFiles(ctx context.Context) {
 	}
 }
 
-// drain keeps a loop from being woken by its own word.
-func drain(s signal) {
-	select {
-	case <-s:
-	default:
-	}
-}
-
-func (s *session) writeFiles(ctx context.Context) error {
+// writeFiles returns the network list that it wrote.
+func (s *session) writeFiles(ctx context.Context) ([]byte, error) {
 	p := s.config.Paths
 	if _, err := statefile.Write(p.SubnetFile, subnetFile(s.network, s.lease, s.transport.MTU(), s.config.Masquerade), 0o644); err != nil {
-		return err
+		return nil, err
 	}
 	if err := installPlugin(s.config.Plugin, p); err != nil {
-		return err
+		return nil, err
 	}
 	list, err := conflist(ctx, p, s.config.ChainedPlugins)
 	if err == nil {
 		_, err = statefile.Write(p.Conflist(), list, 0o644)
 	}
-	return err
+	return list, err
 }
 
 func installPlugin(source string, p layout.Paths) error {
@@ -99,7 +99,7 @@ func conflist(ctx context.Context, p layout.Paths, chained []string) ([]byte, er
 		Type         string          `json:"type"`
 		Capabilities map[string]bool `json:"capabilities"`
 		layout.PluginDirs
-	}{layout.CNIPlugin, map[string]bool{"ips": true, "mac": true, "portMappings": true}, layout.PluginDirs{RunDir: p.RunDir, StateDir: p.StateDir, DataDir: p.CNIDataDir}})
+	}{layout.CNIPlugin, map[string]bool{"ips": true, "mac": true, "portMappings": true}, p.PluginDirs()})
 	if err != nil {
 		return nil, err
 	}

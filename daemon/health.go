@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"twill/internal/localapi"
+	"twill/internal/wake"
 )
 
 // A part is something of the node that can be well or unwell.
@@ -25,14 +26,19 @@ const (
 
 // These do not, since the data plane goes on without them.
 const (
-	partStore     part = "store"
-	partRenewal   part = "renewal"
-	partLeases    part = "leases"
-	partPeers     part = "peers"
-	partUplink    part = "uplink"
-	partEvents    part = "events"
-	partState     part = "state"
-	partConntrack part = "conntrack"
+	partStore       part = "store"
+	partRenewal     part = "renewal"
+	partLeases      part = "leases"
+	partPeers       part = "peers"
+	partUplink      part = "uplink"
+	partEvents      part = "events"
+	partState       part = "state"
+	partConntrack   part = "conntrack"
+	partServers     part = "servers"
+	partCertificate part = "certificate"
+	partEndpoints   part = "endpoints"
+	partNames       part = "names"
+	partRuntimes    part = "runtimes"
 )
 
 // blockers returns the parts that keep the node from being ready, causes before their effects.
@@ -44,7 +50,7 @@ func blockers() []part {
 type health struct {
 	log *slog.Logger
 	// changed is raised whenever a part's word does.
-	changed signal
+	changed wake.Signal
 
 	mu sync.Mutex
 	// words holds the problem of each part that has spoken, or "" for none.
@@ -54,7 +60,7 @@ type health struct {
 }
 
 func newHealth(log *slog.Logger) *health {
-	return &health{log: log, changed: newSignal(), words: map[part]string{}, since: map[part]time.Time{}}
+	return &health{log: log, changed: wake.New(), words: map[part]string{}, since: map[part]time.Time{}}
 }
 
 // set records a part's word, and logs it if it is news.
@@ -75,7 +81,7 @@ func (h *health) set(p part, err error) {
 		h.log.Info("recovered", "part", p)
 	}
 	h.words[p], h.since[p] = word, time.Now()
-	h.changed.raise()
+	h.changed.Raise()
 }
 
 func (h *health) failing(p part) bool { return h.failingFor(p, 0) }
@@ -92,7 +98,7 @@ func (h *health) endSession() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	maps.DeleteFunc(h.words, func(p part, word string) bool {
-		return p != partStore && p != partState && (p != partNode || word == "")
+		return !slices.Contains([]part{partStore, partState, partServers, partCertificate}, p) && (p != partNode || word == "")
 	})
 }
 

@@ -5,15 +5,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 
 	"twill/daemon/internal/routing"
 	"twill/internal/bridge"
+	"twill/internal/cluster"
+	"twill/internal/identity"
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/podrun"
 	"twill/internal/pods"
+	"twill/internal/server"
 	"twill/internal/statefile"
 	"twill/internal/store"
 	"twill/subnet"
@@ -25,55 +27,82 @@ type ResetOptions struct {
 	Paths layout.Paths
 	// Store overrides the settings that the daemon last used. Those do not keep the password.
 	Store store.Settings
-	// Force goes on although pods are running, or the subnet cannot be given back.
+	// Force goes on although pods are running, the subnet cannot be given back, or the cluster ends.
 	Force bool
+	// StopDaemon and StopServer, if set, end those processes once nothing stands in the way.
+	StopDaemon, StopServer func() error
 }
 
-// Reset gives the node's subnet back and removes all that twill made on it. The daemon must not be
-// running. It returns the subnets that stay reserved since the store could not be reached.
+// Reset takes the node out of its cluster and removes all that twill made on it. It returns the
+// subnets that stay reserved since the store could not be reached.
 func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 	p := o.Paths
+	credential, _ := cluster.LoadCredential(p.StateDir) // With one that is damaged, the store cannot be reached.
+	seat, _ := server.In(p.StateDir).Seat()
+	last := credential != nil && len(credential.Servers) == 1 && credential.Servers[0] == seat.Address
+	if last && !o.Force {
+		return kept, errors.New("this is the cluster's last server, and its services and keys would be lost; take a `twill backup`, and pass --force")
+	}
+	if err := checkNoPods(p); err != nil && !o.Force {
+		return kept, err
+	}
+	if err := call(o.StopDaemon); err != nil {
+		return kept, err
+	}
 	s, err := lockState(p)
 	if err != nil {
 		return kept, err
 	}
 	defer s.close()
-	// Devices and files have flannel's names, and are ours only if a daemon has served here.
-	served := len(s.saved.Lease.Blocks) > 0
-	ports, err := bridge.Ports()
-	if err != nil {
-		return kept, err
+	if o.StopServer == nil && server.In(p.StateDir).Running() {
+		return kept, server.ErrRunning
 	}
-	if served && len(ports) > 0 && !o.Force {
-		return kept, fmt.Errorf("%d pods are running; stop them, or cut them off with --force", len(ports))
-	}
-	if served {
-		if err := release(ctx, s.saved, o.Store); err != nil && !o.Force {
-			return kept, fmt.Errorf("give the node's subnet back: %w; --force resets the node and leaves the subnet reserved", err)
+	if !last {
+		if err := leave(ctx, s, credential, o.Store); err != nil && !o.Force {
+			return kept, fmt.Errorf("leave the cluster: %w\n--force resets the node all the same, and leaves its subnet reserved", err)
 		} else if err != nil {
 			kept = s.saved.Lease
 		}
 	}
-	// The list goes first, so that no runtime starts another pod.
-	errs := []error{statefile.Remove(p.Conflist())}
-	if served {
+	// The state goes last, so that a reset that failed can be run again.
+	if err := errors.Join(call(o.StopServer), dismantle(p, s.saved)); err != nil {
+		return kept, err
+	}
+	if err := errors.Join(server.In(p.StateDir).Erase(), cluster.RemoveCredential(p.StateDir)); err != nil {
+		return kept, err
+	}
+	err = statefile.Remove(filepath.Join(s.dir, networkFile), identity.Path(s.dir), filepath.Join(s.dir, lockFile))
+	_ = statefile.Remove(p.StateDir, p.RunDir) // Unless they hold something of the operator's.
+	return kept, err
+}
+
+func call(step func() error) error {
+	if step == nil {
+		return nil
+	}
+	return step()
+}
+
+func checkNoPods(p layout.Paths) error {
+	ports, err := bridge.Ports()
+	if len(ports) > 0 && peekState(p).served() {
+		return fmt.Errorf("%d pods are running; stop them, or cut them off with --force", len(ports))
+	}
+	return err
+}
+
+// dismantle removes twill from the kernel, and from the folders that it shares with others.
+func dismantle(p layout.Paths, saved savedState) error {
+	errs := []error{removeInstalled(p, saved.Files)}
+	if saved.served() {
+		ports, err := bridge.Ports()
 		for _, port := range ports {
 			errs = append(errs, kernel.DeleteLink(port.Attrs().Name))
 		}
-		errs = append(errs, pods.Erase(p), podrun.Forget(p),
-			kernel.DeleteLink(layout.Bridge), removeTunnels(s.saved.Tunnels, subnet.Config{}), statefile.Remove(p.SubnetFile))
+		errs = append(errs, err, pods.Erase(p), podrun.Forget(p),
+			kernel.DeleteLink(layout.Bridge), removeTunnels(saved.Tunnels, subnet.Config{}), statefile.Remove(p.SubnetFile))
 	}
-	if target, _ := os.Readlink(loopbackPlugin(p)); target == layout.CNIPlugin {
-		errs = append(errs, statefile.Remove(loopbackPlugin(p)))
-	}
-	errs = append(errs, routing.Remove(p), removeRoutes(), statefile.Remove(p.PluginBinary(), p.Socket()))
-	// The state goes last, so that a reset that failed can be run again.
-	if err := errors.Join(errs...); err != nil {
-		return kept, err
-	}
-	err = statefile.Remove(filepath.Join(s.dir, networkFile), filepath.Join(s.dir, identityFile), filepath.Join(s.dir, lockFile))
-	_ = statefile.Remove(p.StateDir, p.RunDir) // Unless they hold something of the operator's.
-	return kept, err
+	return errors.Join(append(errs, routing.Remove(p), removeRoutes(), statefile.Remove(p.PluginBinary(), p.Socket(), p.ResolvConf()))...)
 }
 
 func removeRoutes() error {
@@ -81,14 +110,15 @@ func removeRoutes() error {
 	return err
 }
 
-func release(ctx context.Context, saved savedState, given store.Settings) error {
-	settings := saved.Store
-	if len(given.Endpoints) > 0 {
-		settings.Endpoints = given.Endpoints
+// leave frees the node's subnet and its place among the members.
+func leave(ctx context.Context, node *state, credential *cluster.Credential, given store.Settings) error {
+	if !node.saved.served() && credential == nil {
+		return nil
 	}
-	settings.Prefix, settings.CAFile = cmp.Or(given.Prefix, settings.Prefix), cmp.Or(given.CAFile, settings.CAFile)
-	settings.CertFile, settings.KeyFile = cmp.Or(given.CertFile, settings.CertFile), cmp.Or(given.KeyFile, settings.KeyFile)
-	settings.Username, settings.Password = cmp.Or(given.Username, settings.Username), given.Password
+	settings := node.saved.Store.With(given)
+	if credential != nil {
+		settings = credential.Store()
+	}
 	s, err := store.Open(settings)
 	if err != nil {
 		return err
@@ -98,6 +128,14 @@ func release(ctx context.Context, saved savedState, given store.Settings) error 
 	if err != nil {
 		return err
 	}
-	// State that names another machine's address may have been copied from it.
-	return etcd.New(s).Release(ctx, saved.Lease, own.with(saved.Uplinks...) == nil)
+	// State that names another machine's address may have been copied from one that is still running.
+	if own.with(node.saved.Uplinks...) == nil {
+		if _, live, _ := etcd.New(s).Census(ctx); live[node.id] {
+			return nil
+		}
+	}
+	if credential != nil {
+		return credential.Remove(ctx, cmp.Or(node.id, credential.Member().ID))
+	}
+	return cluster.Free(ctx, s, node.id)
 }

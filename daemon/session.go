@@ -10,13 +10,16 @@ import (
 	"time"
 
 	"twill/backend"
+	"twill/daemon/internal/endpoints"
+	"twill/daemon/internal/names"
 	"twill/daemon/internal/routing"
 	"twill/internal/bridge"
 	"twill/internal/firewall"
 	"twill/internal/kernel"
+	"twill/internal/localapi"
 	"twill/internal/retry"
+	"twill/internal/wake"
 	"twill/subnet"
-	services "twill/svc/etcd"
 )
 
 // settleTime lets a burst of kernel events, such as an address being replaced, end before it is judged.
@@ -31,18 +34,23 @@ type session struct {
 	transport backend.Backend
 	lease     subnet.Lease
 	router    *routing.Router
+	endpoints *endpoints.Keeper
+	directory *names.Directory
+	// dns is nil while the node serves no names.
+	dns atomic.Pointer[localapi.DNS]
 	// end stops the session for a reason.
 	end context.CancelCauseFunc
 
 	// drifted tells the peer loop to compare the kernel afresh.
-	drifted   signal
+	drifted   wake.Signal
 	peerCount atomic.Int64
 }
 
 // serve runs one session and returns why it ended. It changes nothing on the node before the
 // underlay is known to be sound and the subnet to be ours.
 func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
-	s := &session{Daemon: d, network: network, drifted: newSignal()}
+	s := &session{Daemon: d, network: network, drifted: wake.New(), directory: names.NewDirectory(network.Domain)}
+	s.endpoints = s.newKeeper()
 	previous := d.previousLease()
 	if s.underlay, err = d.findUnderlay(ctx, network); err != nil {
 		return err
@@ -79,6 +87,9 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 	wg.Go(func() { s.forward(ctx) })
 	wg.Go(func() { s.keepPeers(ctx) })
 	wg.Go(func() { s.followServices(ctx) })
+	opened := make(chan struct{})
+	wg.Go(func() { s.keepNames(ctx, sync.OnceFunc(func() { close(opened) })) })
+	<-opened
 	wg.Go(func() { s.keepFiles(ctx) })
 	<-ctx.Done()
 	return context.Cause(ctx)
@@ -96,7 +107,7 @@ func (s *session) setUp() (err error) {
 	}
 	s.state.update(s.health, func(saved *savedState) { saved.setTunnels(s.network) })
 	s.router, err = routing.New(routing.Config{
-		Settings: c.Routing, Paths: c.Paths, NodeName: c.NodeName, Log: c.Log,
+		Settings: c.Routing, Paths: c.Paths, NodeName: c.NodeName, Log: c.Log, Announce: s.directory.Set,
 		Firewall: firewall.Config{
 			Networks: s.network.Networks(), Subnets: s.lease.Subnets(), ServiceNetworks: s.network.ServiceNetworks(),
 			MTU: s.transport.MTU(), Marks: marks, Masquerade: c.Masquerade, MasqueradeExcept: c.MasqueradeExcept, FullyRandom: c.FullyRandom,
@@ -111,9 +122,9 @@ func (s *session) setUp() (err error) {
 func (s *session) watchPremises(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
-	events := newSignal()
+	events := wake.New()
 	wg.Go(func() {
-		retry.Forever(ctx, func() { s.health.set(partEvents, kernel.WatchChanges(ctx, events.raise)) })
+		retry.Forever(ctx, func() { s.health.set(partEvents, kernel.WatchChanges(ctx, events.Raise, s.endpoints.PodsChanged)) })
 	})
 	ticker := time.NewTicker(resyncInterval)
 	defer ticker.Stop()
@@ -136,7 +147,7 @@ func (s *session) watchPremises(ctx context.Context) {
 			s.end(fmt.Errorf("%w: the uplink changed", errRestart))
 			return
 		}
-		s.drifted.raise()
+		s.drifted.Raise()
 	}
 }
 
@@ -145,28 +156,9 @@ func (s *session) forward(ctx context.Context) {
 	retry.Forever(ctx, func() {
 		// A backend that gets as far as forwarding is past its earlier failure.
 		recovered := time.AfterFunc(100*time.Millisecond, func() { s.health.set(partForwarder, nil) })
-		s.drifted.raise()
+		s.drifted.Raise()
 		err := s.transport.Run(ctx)
 		recovered.Stop()
 		s.health.set(partForwarder, err)
 	})
 }
-
-func (s *session) followServices(ctx context.Context) {
-	if s.router.Engine() == routing.Off {
-		return
-	}
-	silence := time.AfterFunc(serviceLoadPatience, s.router.Offline)
-	defer silence.Stop()
-	if s.health.failing(partStore) {
-		s.router.Offline()
-	}
-	services.New(s.store).Watch(ctx, s.router.Push, func(err error) {
-		if err != nil {
-			s.router.Offline()
-		}
-	})
-}
-
-// serviceLoadPatience is how long a store that answers may take to list the services.
-const serviceLoadPatience = 10 * time.Second

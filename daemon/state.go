@@ -1,21 +1,19 @@
 package daemon
 
 import (
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
+	"twill/internal/identity"
 	"twill/internal/layout"
 	"twill/internal/statefile"
 	"twill/internal/store"
@@ -24,19 +22,11 @@ import (
 
 // The files in the state folder that are the daemon's own.
 const (
-	lockFile     = "lock"
-	identityFile = "identity.json"
-	networkFile  = "network.json"
+	lockFile    = "lock"
+	networkFile = "network.json"
 )
 
-var (
-	identityFormat = statefile.Format[identity]{Version: 1}
-	savedFormat    = statefile.Format[savedState]{Version: 1}
-)
-
-type identity struct {
-	ID subnet.NodeID `json:"id"`
-}
+var savedFormat = statefile.Format[savedState]{Version: 1}
 
 // savedState is what a node needs to come up while the store is down, and to be reset.
 type savedState struct {
@@ -45,6 +35,8 @@ type savedState struct {
 	Peers   []subnet.Lease  `json:"peers,omitempty"`
 	Uplinks []netip.Addr    `json:"uplinks,omitempty"`
 	Tunnels []string        `json:"tunnels,omitempty"`
+	// Files is what was put in the folders of particular runtimes.
+	Files []string `json:"files,omitempty"`
 	// Store has no password.
 	Store store.Settings `json:"store,omitzero"`
 }
@@ -57,6 +49,19 @@ func (s *savedState) setLease(l subnet.Lease, underlay backend.Underlay, setting
 	}
 	slices.SortFunc(s.Uplinks, netip.Addr.Compare)
 }
+
+// served reports whether a daemon has served here. Devices and files have flannel's names, and are
+// ours only then.
+func (s savedState) served() bool { return len(s.Lease.Blocks) > 0 }
+
+// peekState reads the saved state of a daemon that may be running. What cannot be read is empty.
+func peekState(p layout.Paths) savedState {
+	saved, _ := savedFormat.Load(filepath.Join(p.StateDir, networkFile))
+	return saved
+}
+
+// SavedNetwork returns the text of the network config that the node last had, or nil.
+func SavedNetwork(p layout.Paths) []byte { return peekState(p).Network }
 
 func (s *savedState) setTunnels(network subnet.Config) { s.Tunnels = layout.Tunnels(network) }
 
@@ -73,11 +78,10 @@ type state struct {
 // openState gives a node its identity if it has none.
 func openState(p layout.Paths) (*state, error) {
 	s, err := lockState(p)
-	if err != nil || s.id != "" {
-		return s, err
+	if err != nil {
+		return nil, err
 	}
-	s.id = subnet.NodeID(strings.ToLower(rand.Text()))
-	if err := identityFormat.Save(filepath.Join(s.dir, identityFile), identity{s.id}); err != nil {
+	if s.id, err = identity.Ensure(s.dir, ""); err != nil {
 		s.close()
 		return nil, err
 	}
@@ -104,13 +108,11 @@ func lockState(p layout.Paths) (_ *state, err error) {
 	return s, nil
 }
 
-func (s *state) load() error {
+func (s *state) load() (err error) {
 	statefile.RemoveUnfinished(s.dir)
-	who, err := identityFormat.Load(filepath.Join(s.dir, identityFile))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w; restore the file, or delete it to join as a new node", err)
+	if s.id, err = identity.Load(s.dir); err != nil {
+		return err
 	}
-	s.id = who.ID
 	// All else can be had from the store again, unless it is a later release's to keep.
 	if s.saved, err = savedFormat.Load(filepath.Join(s.dir, networkFile)); errors.Is(err, statefile.ErrNewer) {
 		return err

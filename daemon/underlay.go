@@ -17,6 +17,7 @@ import (
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/statefile"
+	"twill/internal/store"
 	"twill/subnet"
 )
 
@@ -75,37 +76,61 @@ func (all candidates) toward(dst netip.Addr) *candidate {
 	return source
 }
 
-// findUnderlay chooses the uplink of each family. One interface serves both, unless a public
-// address says otherwise.
+// findUnderlay chooses the uplinks of a node that may have had some.
 func (d *Daemon) findUnderlay(ctx context.Context, network subnet.Config) (backend.Underlay, error) {
+	return d.config.underlay(network, d.state.get().Uplinks, func() []netip.Addr { return storeAddrs(ctx, d.storeSettings()) })
+}
+
+// Fits returns why the machine could not be a node of a network, or nil.
+func (c *Config) Fits(network subnet.Config) error {
+	_, err := c.underlay(network, nil, func() []netip.Addr { return storeAddrs(context.Background(), c.Store) })
+	return err
+}
+
+// Address returns the address at which the machine is reached by servers at some addresses or,
+// without any, by other nodes: of IPv4 if it has one.
+func (c *Config) Address(servers ...netip.Addr) (netip.Addr, error) {
+	var errs []error
+	for _, family := range append(servers, netip.IPv4Unspecified(), netip.IPv6Unspecified()) {
+		network := subnet.Config{Ranges: []subnet.Range{{Network: ipmath.Default(family)}}}
+		underlay, err := c.underlay(network, peekState(c.Paths).Uplinks, func() []netip.Addr { return servers })
+		if errs = append(errs, err); err == nil {
+			return underlay[subnet.FamilyOf(family)].PublicIP, nil
+		}
+	}
+	return netip.Addr{}, errs[0]
+}
+
+// underlay chooses the uplink of each family. One interface serves both, unless a public address
+// says otherwise.
+func (c *Config) underlay(network subnet.Config, had []netip.Addr, store func() []netip.Addr) (backend.Underlay, error) {
 	all, err := listCandidates()
 	if err != nil {
 		return nil, err
 	}
-	had := d.state.get().Uplinks
-	chosen, err := d.chooseUplink(ctx, all, network.Ranges[0], had)
+	chosen, err := c.chooseUplink(all, network.Ranges[0], had, store)
 	if err != nil {
 		return nil, err
 	}
 	underlay := backend.Underlay{}
 	for _, r := range network.Ranges {
-		public := d.config.PublicIP
+		public := c.PublicIP
 		if r.Family() == subnet.IPv6 {
-			public = d.config.PublicIPv6
+			public = c.PublicIPv6
 		}
-		own := slices.DeleteFunc(slices.Clone(all), func(c candidate) bool {
-			return c.link.Index != chosen.link.Index || subnet.FamilyOf(c.prefix.Addr()) != r.Family()
+		own := slices.DeleteFunc(slices.Clone(all), func(a candidate) bool {
+			return a.link.Index != chosen.link.Index || subnet.FamilyOf(a.prefix.Addr()) != r.Family()
 		})
 		var pinned *candidate
 		if chosen.exact {
 			pinned = own.with(chosen.prefix.Addr())
 		}
-		c := cmp.Or(pinned, own.with(public), own.with(had...), own.with(chosen.prefix.Addr()), own.first(func(candidate) bool { return true }), all.with(public))
-		if c == nil {
+		a := cmp.Or(pinned, own.with(public), own.with(had...), own.with(chosen.prefix.Addr()), own.first(func(candidate) bool { return true }), all.with(public))
+		if a == nil {
 			return nil, fmt.Errorf("the network has %s, but the uplink %s has no such address; give it one, or choose another with --iface", r.Family(), chosen.link.Name)
 		}
 		underlay[r.Family()] = backend.Uplink{
-			Name: c.link.Name, Index: c.link.Index, MTU: c.link.MTU, Addr: c.prefix.Addr(), PublicIP: cmp.Or(public, c.prefix.Addr()),
+			Name: a.link.Name, Index: a.link.Index, MTU: a.link.MTU, Addr: a.prefix.Addr(), PublicIP: cmp.Or(public, a.prefix.Addr()),
 		}
 	}
 	return underlay, nil
@@ -117,71 +142,75 @@ type choice struct {
 	exact bool
 }
 
-func (d *Daemon) chooseUplink(ctx context.Context, all candidates, r subnet.Range, had []netip.Addr) (choice, error) {
-	if c := &d.config; len(c.Interfaces)+len(c.InterfacePatterns) > 0 || c.CanReach.IsValid() {
-		return d.namedUplink(all)
+func (c *Config) chooseUplink(all candidates, r subnet.Range, had []netip.Addr, store func() []netip.Addr) (choice, error) {
+	if len(c.Interfaces)+len(c.InterfacePatterns) > 0 || c.CanReach.IsValid() {
+		return c.namedUplink(all)
 	}
 	// The address in use stays in use, so that a new route does not move a running node.
-	if c := cmp.Or(all.with(d.config.PublicIP), all.with(d.config.PublicIPv6), all.with(had...)); c != nil {
-		return choice{candidate: c}, nil
+	if a := cmp.Or(all.with(c.PublicIP), all.with(c.PublicIPv6), all.with(had...)); a != nil {
+		return choice{candidate: a}, nil
 	}
 	// Peers know a node that ran flannel by its default route's address. For any other, the way to
 	// the store is the better guess: virtual machines often share the address of a NAT interface.
-	if len(had) > 0 || !statefile.Exists(d.config.Paths.SubnetFile) {
-		for _, addr := range d.storeAddrs(ctx) {
-			if c := all.toward(addr); c != nil {
-				return choice{candidate: c}, nil
+	if len(had) > 0 || !statefile.Exists(c.Paths.SubnetFile) {
+		for _, addr := range store() {
+			if a := all.toward(addr); a != nil {
+				return choice{candidate: a}, nil
 			}
 		}
 	}
 	routes, _ := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
 	for _, route := range routes {
 		for _, hop := range append(route.MultiPath, &netlink.NexthopInfo{LinkIndex: route.LinkIndex}) {
-			c := all.first(func(c candidate) bool { return c.link.Index == hop.LinkIndex })
-			if c != nil && kernel.Prefix(route.Dst) == ipmath.Default(r.Network.Addr()) {
-				return choice{candidate: c}, nil
+			a := all.first(func(a candidate) bool { return a.link.Index == hop.LinkIndex })
+			if a != nil && kernel.Prefix(route.Dst) == ipmath.Default(r.Network.Addr()) {
+				return choice{candidate: a}, nil
 			}
 		}
+	}
+	// A network that is closed to the world has no default route.
+	if len(all) > 0 && !slices.ContainsFunc(all, func(a candidate) bool { return a.link.Index != all[0].link.Index }) {
+		return choice{candidate: &all[0]}, nil
 	}
 	return choice{}, errors.New("no interface leads to the store, and none has the default route; name the one that reaches the other nodes with --iface")
 }
 
 // namedUplink follows the flags, in flanneld's order.
-func (d *Daemon) namedUplink(all candidates) (choice, error) {
+func (c *Config) namedUplink(all candidates) (choice, error) {
 	var tests []func(string) bool
-	for _, name := range d.config.Interfaces {
+	for _, name := range c.Interfaces {
 		tests = append(tests, func(text string) bool {
 			addr, err := netip.ParseAddr(name)
 			return text == name || err == nil && text == addr.String()
 		})
 	}
-	for _, pattern := range d.config.InterfacePatterns {
+	for _, pattern := range c.InterfacePatterns {
 		tests = append(tests, pattern.MatchString)
 	}
 	for _, test := range tests {
-		if c := all.first(func(c candidate) bool { return test(c.prefix.Addr().String()) }); c != nil {
-			return choice{c, true}, nil
+		if a := all.first(func(a candidate) bool { return test(a.prefix.Addr().String()) }); a != nil {
+			return choice{a, true}, nil
 		}
-		if c := all.first(func(c candidate) bool { return test(c.link.Name) }); c != nil {
-			return choice{c, false}, nil
+		if a := all.first(func(a candidate) bool { return test(a.link.Name) }); a != nil {
+			return choice{a, false}, nil
 		}
 	}
-	if d.config.CanReach.IsValid() {
-		if c := all.toward(d.config.CanReach); c != nil {
-			return choice{c, true}, nil
+	if c.CanReach.IsValid() {
+		if a := all.toward(c.CanReach); a != nil {
+			return choice{a, true}, nil
 		}
 	}
 	var have []string
-	for _, c := range all {
-		have = append(have, fmt.Sprintf("%s (%s)", c.link.Name, c.prefix.Addr()))
+	for _, a := range all {
+		have = append(have, fmt.Sprintf("%s (%s)", a.link.Name, a.prefix.Addr()))
 	}
 	return choice{}, fmt.Errorf("no interface with an address matches --iface, --iface-regex or --iface-can-reach; this node has %v", have)
 }
 
-func (d *Daemon) storeAddrs(ctx context.Context) (addrs []netip.Addr) {
+func storeAddrs(ctx context.Context, settings store.Settings) (addrs []netip.Addr) {
 	ctx, cancel := context.WithTimeout(ctx, storePatience)
 	defer cancel()
-	hosts, _ := d.config.Store.Hosts() // New has checked them.
+	hosts, _ := settings.Hosts() // New has checked them.
 	for _, hostPort := range hosts {
 		host, _, _ := net.SplitHostPort(hostPort)
 		found, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // The store's client reports a failure.

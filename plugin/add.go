@@ -20,6 +20,17 @@ func add(args *skel.CmdArgs) error {
 	if err != nil {
 		return err
 	}
+	return attach(c, args, func(p *pod) error {
+		result, err := p.result(c)
+		if err != nil {
+			return err
+		}
+		return types.PrintResult(result, c.CNIVersion)
+	})
+}
+
+// attach wires a pod and has the runtime answered, or undoes it all.
+func attach(c *config, args *skel.CmdArgs, answer func(*pod) error) error {
 	r, err := c.request(args.Args)
 	if err != nil {
 		return types.NewError(types.ErrInvalidNetworkConfig, err.Error(), "")
@@ -40,7 +51,10 @@ func add(args *skel.CmdArgs) error {
 	if err := withBook(c.paths(), func(b *pods.Book) error { return p.create(b, c, r) }); err != nil {
 		return err
 	}
-	if err := p.finish(c); err != nil {
+	if err = p.finish(c); err == nil {
+		err = answer(p)
+	}
+	if err != nil {
 		err = errors.Join(err, withBook(c.paths(), func(b *pods.Book) error { return b.Remove(p.Attachment) }))
 		if len(p.HostPorts) > 0 {
 			nudgeDaemon(c.paths(), p.Attachment)
@@ -96,7 +110,7 @@ func (p *pod) clearEarlierTry(b *pods.Book, c *config) error {
 	return b.Remove(p.Attachment)
 }
 
-// finish does the rest of an ADD, and answers the runtime.
+// finish does the rest of an ADD.
 func (p *pod) finish(c *config) error {
 	if err := p.wire(); err != nil {
 		return err
@@ -112,12 +126,5 @@ func (p *pod) finish(c *config) error {
 			return types.NewError(types.ErrTryAgainLater, "set up host ports: "+err.Error(), "")
 		}
 	}
-	result, err := p.result(c)
-	if err != nil {
-		return err
-	}
-	if err := p.markFinished(); err != nil {
-		return err
-	}
-	return types.PrintResult(result, c.CNIVersion)
+	return p.markFinished()
 }

@@ -78,10 +78,7 @@ func (c *config) request(cniArgs string) (r request, err error) {
 		key, value, _ := strings.Cut(pair, "=")
 		env[key] = value
 	}
-	if r.name = env["K8S_POD_NAME"]; env["K8S_POD_NAMESPACE"] != "" {
-		r.name = env["K8S_POD_NAMESPACE"] + "/" + r.name
-	}
-	r.labels = map[string]string{}
+	r.name, r.labels = describe(env)
 	for _, label := range c.Args.CNI.Labels {
 		r.labels[label.Key] = label.Value
 	}
@@ -110,6 +107,29 @@ func (c *config) request(cniArgs string) (r request, err error) {
 		r.hostPorts = append(r.hostPorts, port)
 	}
 	return r, nil
+}
+
+// describe returns the name and labels that each runtime has its own way to pass.
+func describe(env map[string]string) (name string, labels map[string]string) {
+	labels = map[string]string{}
+	for arg, label := range map[string]string{"NOMAD_JOB_ID": "nomad.job", "NOMAD_GROUP_NAME": "nomad.group", "NOMAD_NAMESPACE": "nomad.namespace"} {
+		if env[arg] != "" {
+			labels[label] = env[arg]
+		}
+	}
+	for pair := range strings.SplitSeq(env["TWILL_LABELS"], ",") {
+		if key, value, _ := strings.Cut(pair, "="); key != "" {
+			labels[key] = value
+		}
+	}
+	switch name, namespace := env["K8S_POD_NAME"], env["K8S_POD_NAMESPACE"]; {
+	case env["NOMAD_JOB_ID"] != "":
+		return env["NOMAD_JOB_ID"] + "." + env["NOMAD_GROUP_NAME"], labels
+	case namespace != "" && namespace != name: // podman gives the container's name as both.
+		return namespace + "/" + name, labels
+	default:
+		return cmp.Or(name, env["NERDCTL_CNI_DHCP_HOSTNAME"]), labels
+	}
 }
 
 func (m portMapping) parse() (port pods.HostPort, err error) {

@@ -15,11 +15,15 @@ import (
 	"twill/internal/pods"
 )
 
-// Run serves the CNI call in the process's environment and standard input, and reports whether it
-// succeeded. Under the program name "loopback" it stands in for the plugin of that name.
-func Run(program string) bool {
+// Run serves the call in a command line, the process's environment and standard input, and reports
+// whether it succeeded. With arguments the caller is netavark. Under the program name "loopback" it
+// stands in for the CNI plugin of that name.
+func Run(args []string) bool {
+	if len(args) > 1 && os.Getenv("CNI_COMMAND") == "" {
+		return runNetavark(args[1:], os.Stdin, os.Stdout)
+	}
 	commands := skel.CNIFuncs{Add: add, Del: del, Check: check, GC: collect, Status: status}
-	if filepath.Base(program) == layout.CNILoopback {
+	if filepath.Base(args[0]) == layout.CNILoopback {
 		commands = skel.CNIFuncs{Add: raiseLoopback}
 	}
 	failure := skel.PluginMainFuncsWithError(commands, version.PluginSupports(layout.CNIVersions()...), "twill's CNI plugin")
@@ -32,12 +36,16 @@ func Run(program string) bool {
 	return false
 }
 
-// del needs neither the daemon nor the pod's namespace.
 func del(args *skel.CmdArgs) error {
 	c, err := parseConfig(args.StdinData)
 	if err != nil {
 		return err
 	}
+	return detach(c, args)
+}
+
+// detach needs neither the daemon nor the pod's namespace.
+func detach(c *config, args *skel.CmdArgs) error {
 	a := attachment(args)
 	record, _ := pods.Load(c.paths(), a) // Without one there are no host ports.
 	removeForeignVeth(args, record)

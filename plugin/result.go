@@ -27,6 +27,12 @@ func (p *pod) result(c *config) (*current.Result, error) {
 			return nil, fmt.Errorf("read prevResult: %w", err)
 		}
 	}
+	if dns := p.network.DNS; dns != nil && result.DNS.IsEmpty() {
+		result.DNS = types.DNS{Domain: dns.Search[0], Search: dns.Search}
+		for _, addr := range dns.Servers {
+			result.DNS.Nameservers = append(result.DNS.Nameservers, addr.String())
+		}
+	}
 	result.Interfaces = append(result.Interfaces,
 		&current.Interface{Name: layout.Bridge, Mac: p.bridge.Attrs().HardwareAddr.String(), Mtu: p.network.MTU},
 		&current.Interface{Name: p.Veth(), Mac: p.hostEnd.Attrs().HardwareAddr.String(), Mtu: p.network.MTU},

@@ -18,6 +18,8 @@ type Config struct {
 	// Ranges holds one entry for each enabled address family, IPv4 first.
 	Ranges  []Range
 	Backend BackendConfig
+	// Domain ends the names of the services. It is in lower case, without a final dot.
+	Domain string
 }
 
 // BackendConfig is the transport that the nodes use. A backend ignores the options of others.

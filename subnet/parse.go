@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"twill/internal/ipmath"
@@ -19,10 +20,14 @@ const (
 	defaultUDPPort   = 8285
 )
 
-// configJSON is flannel's network config with our two additions.
+const defaultDomain = "cluster.local"
+
+// configJSON is flannel's network config with our additions.
 type configJSON struct {
 	EnableIPv4 *bool
 	EnableIPv6 bool
+
+	ClusterDomain string
 
 	Network, SubnetMin, SubnetMax, ServiceNetwork                 string
 	IPv6Network, IPv6SubnetMin, IPv6SubnetMax, IPv6ServiceNetwork string
@@ -54,7 +59,10 @@ func ParseConfig(data []byte) (Config, error) {
 	if len(fields) == 0 {
 		return Config{}, errors.New("EnableIPv4 and EnableIPv6 are both false; set one to true")
 	}
-	var c Config
+	c := Config{Domain: cmp.Or(strings.ToLower(strings.TrimSuffix(raw.ClusterDomain, ".")), defaultDomain)}
+	if !isDomain(c.Domain) {
+		return Config{}, fmt.Errorf("ClusterDomain: %q is not a domain such as %s", raw.ClusterDomain, defaultDomain)
+	}
 	for _, f := range fields {
 		r, err := f.parse()
 		if err != nil {
@@ -65,6 +73,14 @@ func ParseConfig(data []byte) (Config, error) {
 	var err error
 	c.Backend, err = raw.backend()
 	return c, err
+}
+
+// isDomain leaves room in a name for a service's and its namespace's.
+func isDomain(text string) bool {
+	const longestLabel, longestDomain = 63, 125
+	return len(text) <= longestDomain && !slices.ContainsFunc(strings.Split(text, "."), func(label string) bool {
+		return label == "" || len(label) > longestLabel || strings.Trim(label, "abcdefghijklmnopqrstuvwxyz0123456789-") != ""
+	})
 }
 
 func jsonKind(wrong *json.UnmarshalTypeError) string {

@@ -23,6 +23,9 @@ type Service struct {
 	ClusterIPs []netip.Addr `json:"clusterIPs"`
 	Ports      []Port       `json:"ports"`
 	Endpoints  []Endpoint   `json:"endpoints,omitempty"`
+	// Selector adds the pods that it picks to Endpoints, for as long as they run.
+	Selector Selector `json:"selector,omitempty"`
+	Check    *Check   `json:"healthCheck,omitempty"`
 
 	// ExternalIPs and LoadBalancerIPs are further addresses for Ports. Twill does not announce them.
 	ExternalIPs     []netip.Addr `json:"externalIPs,omitempty"`
@@ -48,6 +51,9 @@ func (s *Service) ID() ID {
 	}
 	return ID(s.Namespace + "/" + s.Name)
 }
+
+// Varies reports whether the service's endpoints change without a change to the service.
+func (s *Service) Varies() bool { return len(s.Selector) > 0 || s.Check != nil }
 
 // A Port is one port of a service.
 type Port struct {
@@ -76,6 +82,11 @@ type Endpoint struct {
 	// ForNodes and ForZones are hints: the nodes and zones whose clients the endpoint is meant for.
 	ForNodes []string `json:"forNodes,omitempty"`
 	ForZones []string `json:"forZones,omitempty"`
+
+	// Pod names an endpoint that a selector picked, and Failure says why a check took one out.
+	// Neither is ever part of a stored service.
+	Pod     string `json:"pod,omitempty"`
+	Failure string `json:"failure,omitempty"`
 }
 
 // An EndpointPort is the number at which one endpoint has a port of its service.

@@ -8,7 +8,7 @@ import (
 )
 
 func main() {
-	if !plugin.Run(os.Args[0]) {
+	if !plugin.Run(os.Args) {
 		os.Exit(1)
 	}
 }

@@ -30,8 +30,12 @@ type daemonFlags struct {
 	printVersion  bool
 }
 
+func newDaemonFlags() *daemonFlags {
+	return &daemonFlags{Config: daemon.DefaultConfig(), healthIP: netip.IPv4Unspecified()}
+}
+
 func newDaemonCommand() *cobra.Command {
-	f := &daemonFlags{Config: daemon.DefaultConfig(), healthIP: netip.IPv4Unspecified()}
+	f := newDaemonFlags()
 	cmd := &cobra.Command{
 		Use:   "daemon",
 		Short: "Run this node",
@@ -76,7 +80,7 @@ func (f *daemonFlags) addNodeFlags(flags *pflag.FlagSet) {
 	flags.Var(valueOf(&f.PublicIP, "ip", parseAddr), "public-ip", "IPv4 address at which the other nodes reach this one")
 	flags.Var(valueOf(&f.PublicIPv6, "ip", parseAddr), "public-ipv6", "IPv6 address at which the other nodes reach this one")
 
-	flags.BoolVar(&f.Masquerade, "ip-masq", false, "masquerade what leaves the pod network")
+	flags.BoolVar(&f.Masquerade, "ip-masq", f.Masquerade, "masquerade what leaves the pod network")
 	flags.Var(listOf(&f.MasqueradeExcept, "cidrs", parsePrefix), "ip-masq-except", "destinations that see the pod's own address")
 	flags.BoolVar(&f.noFullyRandom, "ip-masq-fully-random-disable", false, "keep source ports where possible")
 	flags.BoolVar(&f.Routing.ForwardRules, "iptables-forward-rules", true, "let pod and service traffic through forward chains that drop by default")
@@ -91,6 +95,8 @@ func (f *daemonFlags) addNodeFlags(flags *pflag.FlagSet) {
 func (f *daemonFlags) addServiceFlags(flags *pflag.FlagSet) {
 	r := &f.Routing
 	flags.Var(textValue(&r.Engine, "engine"), "services", "auto, ipvs, nftables, userspace or off")
+	flags.BoolVar(&f.DNS, "dns", f.DNS, "answer the pods' DNS queries, with the services' names")
+	flags.StringVar(&f.ResolvConf, "resolv-conf", f.ResolvConf, "`file` of the resolvers that get all other queries")
 	flags.StringVar(&r.Zone, "zone", "", "the node's `zone`, for services that prefer near endpoints")
 	flags.Var(listOf(&r.NodePortRanges, "cidrs", parsePrefix), "nodeport-addresses", "serve node ports only on the node's addresses in these ranges")
 	flags.BoolVar(&r.NodePortLoopback, "nodeport-loopback", false, "serve node ports on 127.0.0.1 too")
@@ -134,13 +140,22 @@ func (f *daemonFlags) complete(flags *pflag.FlagSet) error {
 	if f.healthPort != 0 {
 		f.Health = netip.AddrPortFrom(f.healthIP, f.healthPort)
 	}
-	// Other processes are given these paths, and have other working folders.
-	for _, path := range []*string{&f.Paths.StateDir, &f.Paths.RunDir, &f.Paths.CNIDataDir, &f.Store.CAFile, &f.Store.CertFile, &f.Store.KeyFile} {
+	for _, path := range f.absolutePaths() {
 		if absolute, err := filepath.Abs(*path); err == nil && *path != "" {
 			*path = absolute
 		}
 	}
 	return nil
+}
+
+// absolutePaths returns the paths that processes with other working folders are given, by flag.
+func (f *daemonFlags) absolutePaths() map[string]*string {
+	p, s := &f.Paths, &f.Store
+	return map[string]*string{
+		"state-dir": &p.StateDir, "run-dir": &p.RunDir, "cni-data-dir": &p.CNIDataDir, "cni-bin-dir": &p.CNIBinDir, "cni-conf-dir": &p.CNIConfDir,
+		"subnet-file": &p.SubnetFile, "cni-plugin": &f.Plugin, "resolv-conf": &f.ResolvConf,
+		"etcd-cafile": &s.CAFile, "etcd-certfile": &s.CertFile, "etcd-keyfile": &s.KeyFile,
+	}
 }
 
 // withTwoDashes respells the daemon's flags that have one dash, as Go's flag package allows.

@@ -33,10 +33,15 @@ func addRunDirFlag(flags *pflag.FlagSet, p *layout.Paths) {
 	flags.StringVar(&p.RunDir, "run-dir", p.RunDir, "`folder` of the daemon's socket")
 }
 
+// addStateDirFlag serves commands that only need the machine's identity and keys.
+func addStateDirFlag(flags *pflag.FlagSet, p *layout.Paths) {
+	flags.StringVar(&p.StateDir, "state-dir", layout.Default().StateDir, "`folder` of the node's identity, keys, saved state and pod records")
+}
+
 // addPathFlags serves commands that work on a node's files.
 func addPathFlags(flags *pflag.FlagSet, p *layout.Paths) {
 	addRunDirFlag(flags, p)
-	flags.StringVar(&p.StateDir, "state-dir", p.StateDir, "`folder` of the node's identity, saved state and pod records")
+	addStateDirFlag(flags, p)
 	flags.StringVar(&p.SubnetFile, "subnet-file", p.SubnetFile, "`file` that states the node's subnet and MTU, in flannel's format")
 	flags.StringVar(&p.CNIConfDir, "cni-conf-dir", p.CNIConfDir, "`folder` where the runtime looks for CNI network lists")
 	flags.StringVar(&p.CNIBinDir, "cni-bin-dir", p.CNIBinDir, "`folder` where the runtime looks for CNI plugins")

@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"twill/internal/ipmath"
 	"twill/internal/store"
@@ -25,6 +26,9 @@ import (
 // maxConfig is far above any real network config.
 const maxConfig = 64 << 10
 
+// newNetworkConfig is what flags are applied to where there is no config.
+const newNetworkConfig = `{"Backend":{"Type":"vxlan"}}`
+
 func newNetworkCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "network", Short: "Write and show the network config that all nodes share"}
 	cmd.AddCommand(newNetworkSetCommand(), newNetworkShowCommand())
@@ -35,8 +39,15 @@ func newNetworkCommand() *cobra.Command {
 type networkEdit struct {
 	file               string
 	networks, services []netip.Prefix
-	backend            string
+	backend, domain    string
 	force              bool
+}
+
+func (e *networkEdit) addFlags(flags *pflag.FlagSet) {
+	flags.Var(listOf(&e.networks, "cidrs", parsePrefix), "network", "the pod network: a range of either family, or one of each")
+	flags.Var(listOf(&e.services, "cidrs", parsePrefix), "service-network", "the range of cluster IPs, likewise")
+	flags.StringVar(&e.backend, "backend", "", "`type` of backend: vxlan (a new network's default), host-gw or udp")
+	flags.StringVar(&e.domain, "cluster-domain", "", "`domain` of the services' names; by default cluster.local")
 }
 
 func newNetworkSetCommand() *cobra.Command {
@@ -52,9 +63,7 @@ func newNetworkSetCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&e.file, "file", "f", "", "read the JSON from this `file`; - is standard input")
-	flags.Var(listOf(&e.networks, "cidrs", parsePrefix), "network", "the pod network: a range of either family, or one of each")
-	flags.Var(listOf(&e.services, "cidrs", parsePrefix), "service-network", "the range of cluster IPs, likewise")
-	flags.StringVar(&e.backend, "backend", "", "`type` of backend: vxlan (a new network's default), host-gw or udp")
+	e.addFlags(flags)
 	flags.BoolVar(&e.force, "force", false, "write a config that existing nodes or services do not fit")
 	return withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
 		text, err := e.text(cmd, args, s)
@@ -77,7 +86,7 @@ func newNetworkSetCommand() *cobra.Command {
 
 // text returns the config to write: the one given, or the store's, with what the flags change.
 func (e *networkEdit) text(cmd *cobra.Command, args []string, s *store.Store) (text []byte, err error) {
-	edits := len(e.networks)+len(e.services) > 0 || e.backend != ""
+	edits := len(e.networks)+len(e.services) > 0 || e.backend+e.domain != ""
 	switch {
 	case len(args) > 0 && e.file != "":
 		return nil, usagef("give the JSON or --file, not both")
@@ -89,7 +98,7 @@ func (e *networkEdit) text(cmd *cobra.Command, args []string, s *store.Store) (t
 		return nil, usagef("give the JSON, --file, or flags such as --network 10.244.0.0/16")
 	default:
 		if text, err = leases.New(s).Config(cmd.Context()); errors.Is(err, store.ErrNoConfig) {
-			text, err = []byte(`{"Backend":{"Type":"vxlan"}}`), nil
+			text, err = []byte(newNetworkConfig), nil
 		}
 	}
 	if err != nil || !edits {
@@ -160,6 +169,9 @@ func (e *networkEdit) apply(text []byte) ([]byte, error) {
 		put(config, "EnableIPv4", config["Network"] != nil)
 		put(config, "EnableIPv6", config["IPv6Network"] != nil)
 	}
+	if e.domain != "" {
+		put(config, "ClusterDomain", e.domain)
+	}
 	if e.backend != "" {
 		backend := object{}
 		_ = json.Unmarshal(config.take("Backend"), &backend) // One that is missing or wrong is replaced.
@@ -203,7 +215,7 @@ func newNetworkShowCommand() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("the stored network config is invalid: %w; correct it with `twill network set`", err)
 		}
-		held, err := registry.Leases(cmd.Context())
+		held, _, err := registry.Census(cmd.Context())
 		if err = cmp.Or(err, printNetwork(out, config)); err != nil || len(held) == 0 {
 			return err
 		}
@@ -227,5 +239,5 @@ func printNetwork(w io.Writer, c subnet.Config) error {
 	if c.Backend.DirectRouting {
 		backend += ", direct routing"
 	}
-	return printTable(w, append(rows, []string{"Services", joined(c.ServiceNetworks())}, []string{"Backend", backend}))
+	return printTable(w, append(rows, []string{"Services", joined(c.ServiceNetworks())}, []string{"Domain", c.Domain}, []string{"Backend", backend}))
 }

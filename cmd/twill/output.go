@@ -10,6 +10,7 @@ import (
 	"text/tabwriter"
 	"unicode"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 )
 
@@ -53,6 +54,14 @@ func printJSON[T any](w io.Writer, value T) error {
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(value)
+}
+
+// printAs writes a listing as -o asks.
+func printAs[T any](cmd *cobra.Command, output *outputFlag, value T, rows [][]string) error {
+	if output.format == formatJSON {
+		return printJSON(cmd.OutOrStdout(), value)
+	}
+	return printTable(cmd.OutOrStdout(), rows)
 }
 
 // printTable writes rows in aligned columns.

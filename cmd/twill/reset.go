@@ -1,9 +1,13 @@
 package main
 
 import (
+	"os"
+
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
+	"twill/internal/layout"
+	"twill/internal/setup"
 )
 
 func newResetCommand() *cobra.Command {
@@ -11,21 +15,27 @@ func newResetCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "reset",
 		Short: "Remove everything that twill made on this node",
-		Long: "Give this node's subnet back, and remove twill's devices, routes, rules, files and state. Stop the daemon first.\n" +
-			"The store is reached as the daemon last reached it; only a password must be given again.",
+		Long: "Leave the cluster, and remove twill's devices, routes, rules, files and state. It stops twill's systemd units; a daemon\n" +
+			"that was started otherwise must be stopped first. Only an etcd password must be given again.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if o.Paths.StateDir == layout.Default().StateDir {
+				o.StopDaemon, o.StopServer = setup.DaemonUnit.Remove, setup.ServerUnit.Remove
+			}
 			kept, err := daemon.Reset(cmd.Context(), o)
 			if len(kept.Blocks) > 0 {
-				cmd.PrintErrf("The store could not be reached, so %s stays reserved for node id %s.\n", joined(kept.Subnets()), kept.ID)
+				cmd.PrintErrf("The store could not be reached, so %s stays reserved until `twill node remove %s`.\n", joined(kept.Subnets()), printable(kept.Node))
 			}
-			if err == nil {
-				cmd.PrintErrln("Twill is removed from this node.")
+			if err != nil {
+				return err
 			}
+			err = setup.RemoveConfig(setup.ConfigPath(o.Paths.StateDir))
+			_ = os.Remove(o.Paths.StateDir) // Unless it holds something of the operator's.
+			cmd.PrintErrln("Twill is removed from this node.")
 			return err
 		},
 	}
-	cmd.Flags().BoolVar(&o.Force, "force", false, "go on although pods are running, or the store cannot be reached")
+	cmd.Flags().BoolVar(&o.Force, "force", false, "go on although pods are running, the store cannot be reached, or this is the last server")
 	addPathFlags(cmd.Flags(), &o.Paths)
 	addStoreFlags(cmd.Flags(), &o.Store)
 	return cmd

@@ -14,7 +14,21 @@ func newRoot() *cobra.Command {
 			return flagsFromEnvironment(cmd.Flags(), "TWILL_")
 		},
 	}
-	root.AddCommand(newDaemonCommand(), newStatusCommand(), newNetworkCommand(), newServiceCommand(), newApplyCommand(),
-		newRunCommand(), newResetCommand(), newDemoCommand(), newVersionCommand())
+	for _, group := range []struct {
+		title    string
+		commands []*cobra.Command
+	}{
+		{"Set up a machine", []*cobra.Command{newDemoCommand(), newInitCommand(), newJoinCommand(), newResetCommand(), newDaemonCommand(), newServerCommand()}},
+		{"Run pods and services", []*cobra.Command{newServiceCommand(), newApplyCommand(), newRunCommand(), newPodsCommand()}},
+		{"See and explain", []*cobra.Command{newStatusCommand()}},
+		{"Manage the cluster", []*cobra.Command{newNodeCommand(), newTokenCommand(), newNetworkCommand(), newBackupCommand(), newRestoreCommand()}},
+	} {
+		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title + ":"})
+		for _, cmd := range group.commands {
+			cmd.GroupID = group.title
+			root.AddCommand(cmd)
+		}
+	}
+	root.AddCommand(newVersionCommand(), newManualCommand())
 	return root
 }

@@ -26,7 +26,7 @@ func newRunCommand() *cobra.Command {
 		Use:   "run [--name NAME] -- COMMAND [ARG]...",
 		Short: "Run a process as a pod",
 		Long: "Run a process in a network namespace of its own, wired by the CNI plugin as any pod is. It shares all else\n" +
-			"with the node. TWILL_POD_IP holds its first address. The pod ends with the process, whose exit status is passed on.",
+			"with the node, but resolves the services' names. TWILL_POD_IP holds its first address. The pod ends with the process, whose exit status is passed on.",
 		Example: "  twill run --name web -p 8080:80 -- python3 -m http.server 80",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -45,6 +45,9 @@ func newRunCommand() *cobra.Command {
 			process.Env = append(process.Environ(), "TWILL_POD_IP="+pod.Addrs[0].String())
 			var status int
 			err = pod.Do(func() (err error) {
+				if err := podrun.UseResolver(paths); err != nil {
+					cmd.PrintErrln("twill:", err)
+				}
 				status, err = child.Run(process)
 				return err
 			})
@@ -57,7 +60,7 @@ func newRunCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	flags.StringVar(&spec.Name, "name", "", "the pod's `name`")
-	flags.StringToStringVar(&spec.Labels, "label", nil, "`KEY=VALUE` to keep in the pod's record; may be repeated")
+	flags.StringToStringVar(&spec.Labels, "label", nil, "`KEY=VALUE` for services' selectors to match; may be repeated")
 	flags.Var(listOf(&spec.Addrs, "ip", parseAddr), "ip", "address to ask for, in this node's subnet")
 	flags.VarP(listOf(&spec.HostPorts, "port", parseHostPort), "publish", "p", "[HOST-IP:]HOST-PORT:POD-PORT[/PROTOCOL] to forward from the node; may be repeated")
 	addPathFlags(flags, &paths)

@@ -19,10 +19,11 @@ func newServiceCommand() *cobra.Command {
 
 func newServiceCreateCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "create NAME --port PORT[:TARGET][/PROTOCOL] [--endpoint IP[=WEIGHT]]...",
-		Short:   "Create a service",
-		Example: "  twill service create web --port 80:8080 --endpoint 10.244.1.2 --endpoint 10.244.2.2=3",
-		Args:    cobra.ExactArgs(1),
+		Use:   "create NAME --port PORT[:TARGET][/PROTOCOL] [--selector KEY=PATTERN]... [--endpoint IP[=WEIGHT]]...",
+		Short: "Create a service",
+		Example: "  twill service create web --port 80:8080 --selector 'name=web-*' --health-check http/healthz\n" +
+			"  twill service create web --port 80:8080 --endpoint 10.244.1.2 --endpoint 10.244.2.2=3",
+		Args: cobra.ExactArgs(1),
 	}
 	flags, output := addServiceFlags(cmd.Flags()), addOutputFlag(cmd.Flags())
 	return withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -19,6 +21,9 @@ type serviceFlags struct {
 	// nodePorts and healthPort hold 0 for one that is to be allocated.
 	nodePorts, healthPort []uint16
 	affinity              time.Duration
+	selector              []string
+	check                 string
+	checkInterval         time.Duration
 	add                   []svc.Endpoint
 	remove                []netip.Addr
 }
@@ -29,6 +34,9 @@ func addServiceFlags(flags *pflag.FlagSet) *serviceFlags {
 	flags.Var(listOf(&s.ClusterIPs, "ip", parseAddr), "ip", "cluster IP, one of each family at most; without it, one is allocated in every service network")
 	flags.Var(listOf(&s.Ports, "port", servicefile.ParsePort), "port", "PORT[:TARGET][/tcp|udp|sctp]; may be repeated")
 	flags.Var(listOf(&s.Endpoints, "endpoint", servicefile.ParseEndpoint), "endpoint", "IP[=WEIGHT], where weight 0 drains; may be repeated")
+	flags.Var(listOf(&f.selector, "KEY=PATTERN", func(s string) (string, error) { return s, nil }), "selector", "add the pods that have this label, or with name=PATTERN that name; if repeated, all must match")
+	flags.StringVar(&f.check, "health-check", "", "take an endpoint out while this `check` fails: tcp[:PORT], http[:PORT][/PATH] or none")
+	flags.DurationVar(&f.checkInterval, "health-check-interval", svc.Check{}.Interval(), "time between checks; two failures in a row take an endpoint out")
 	flags.Var(listOf(&f.nodePorts, "port", parsePortOrAuto), "node-port", "node port for each --port in turn, or auto")
 	flags.Var(listOf(&s.ExternalIPs, "ip", parseAddr), "external-ip", "further address for the ports; may be repeated")
 	flags.Var(listOf(&s.LoadBalancerIPs, "ip", parseAddr), "load-balancer-ip", "further address that --source-range guards; may be repeated")
@@ -70,10 +78,50 @@ func (f *serviceFlags) apply(d *svc.Draft) error {
 	if f.affinity < 0 || f.affinity%time.Second != 0 || f.affinity > svc.MaxAffinitySeconds*time.Second {
 		return usagef("--affinity must be whole seconds, from 0s for none to 24h")
 	}
-	if err := f.applyNodePorts(d); err != nil {
+	if err := cmp.Or(f.applySelector(s), f.applyCheck(s), f.applyNodePorts(d)); err != nil {
 		return err
 	}
 	return f.editEndpoints(s)
+}
+
+func (f *serviceFlags) applySelector(s *svc.Service) error {
+	if f.flags.Changed("selector") {
+		s.Selector = svc.Selector{}
+	}
+	for _, word := range f.selector {
+		key, pattern, isPair := strings.Cut(word, "=")
+		if _, twice := s.Selector[key]; !isPair || twice {
+			return usagef("--selector: %q is not KEY=PATTERN with a key of its own, such as app=web or name=web-*", word)
+		}
+		s.Selector[key] = pattern
+	}
+	return nil
+}
+
+func (f *serviceFlags) applyCheck(s *svc.Service) error {
+	switch {
+	case !f.flags.Changed("health-check"):
+	case f.check == "none" || f.check == "":
+		s.Check = nil
+	default:
+		check, err := svc.ParseCheck(f.check)
+		if err != nil {
+			return usagef("--health-check: %w", err)
+		}
+		if s.Check != nil {
+			check.IntervalSeconds, check.Failures = s.Check.IntervalSeconds, s.Check.Failures
+		}
+		s.Check = &check
+	}
+	if !f.flags.Changed("health-check-interval") {
+		return nil
+	}
+	if s.Check == nil || f.checkInterval < time.Second || f.checkInterval > time.Hour || f.checkInterval%time.Second != 0 {
+		return usagef("--health-check-interval needs a --health-check, and whole seconds from 1s to 1h")
+	}
+	check := *s.Check
+	check.IntervalSeconds, s.Check = uint16(f.checkInterval/time.Second), &check
+	return nil
 }
 
 // replacePorts keeps the name and the node port of a port that stays.

@@ -64,6 +64,9 @@ func printStatus(w io.Writer, s localapi.Status) error {
 		rows = append(rows, []string{"Peers", fmt.Sprint(s.Peers)}, []string{"Pods", fmt.Sprint(s.Pods)},
 			[]string{"Services", fmt.Sprintf("%d, engine %s", s.Services, s.Engine)})
 	}
+	if s.DNS != nil {
+		rows = append(rows, []string{"DNS", joined(s.DNS.Servers) + ", for " + s.DNS.Search[0]})
+	}
 	for _, p := range s.Problems {
 		label := "Warning"
 		if p.Blocking {

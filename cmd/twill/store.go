@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"twill/internal/cluster"
 	"twill/internal/layout"
 	"twill/internal/localapi"
 	"twill/internal/store"
@@ -25,20 +26,17 @@ func addStoreFlags(flags *pflag.FlagSet, s *store.Settings) {
 // A storeRun is the body of a command that works on the store.
 type storeRun func(cmd *cobra.Command, args []string, s *store.Store) error
 
-// withStore gives a command the store that its flags name or, without any, the local daemon's.
+// withStore gives a command the store that its flags name or, without any, the machine's own.
 func withStore(cmd *cobra.Command, run storeRun) *cobra.Command {
 	var paths layout.Paths
 	settings := store.DefaultSettings()
 	addStoreFlags(cmd.Flags(), &settings)
 	addRunDirFlag(cmd.Flags(), &paths)
+	addStateDirFlag(cmd.Flags(), &paths)
 	cmd.Flags().SortFlags = false
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		named := false
-		cmd.Flags().Visit(func(f *pflag.Flag) { named = named || strings.HasPrefix(f.Name, "etcd-") })
-		if !named {
-			if local, err := askDaemon[store.Settings](cmd, paths, localapi.PathStore); err == nil {
-				settings = local
-			} else if !errors.Is(err, localapi.ErrNoDaemon) {
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if !namesStore(cmd) {
+			if settings, err = localStore(cmd, paths); err != nil {
 				return err
 			}
 		}
@@ -50,4 +48,36 @@ func withStore(cmd *cobra.Command, run storeRun) *cobra.Command {
 		return run(cmd, args, s)
 	}
 	return cmd
+}
+
+func namesStore(cmd *cobra.Command) (named bool) {
+	cmd.Flags().Visit(func(f *pflag.Flag) { named = named || strings.HasPrefix(f.Name, "etcd-") })
+	return named
+}
+
+// localStore returns the store of the machine's credential, or else its daemon's, or else flannel's default.
+func localStore(cmd *cobra.Command, paths layout.Paths) (store.Settings, error) {
+	credential, unjoined := cluster.LoadCredential(paths.StateDir)
+	if unjoined == nil {
+		if credential.Member().Role == cluster.Admin {
+			// It has no daemon to do this. If it fails, the store says why once that matters.
+			_, _ = credential.RenewIfDue(cmd.Context())
+		}
+		return credential.Store(), nil
+	}
+	settings, err := askDaemon[store.Settings](cmd, paths, localapi.PathStore)
+	switch {
+	case !errors.Is(err, localapi.ErrNoDaemon):
+		return settings, err
+	case errors.Is(unjoined, cluster.ErrNotJoined):
+		return store.DefaultSettings(), nil
+	}
+	return settings, unjoined
+}
+
+// stateDir and ownCredential serve the commands of withStore.
+func stateDir(cmd *cobra.Command) string { return cmd.Flag("state-dir").Value.String() }
+
+func ownCredential(cmd *cobra.Command) (*cluster.Credential, error) {
+	return cluster.LoadCredential(stateDir(cmd))
 }

@@ -7,8 +7,14 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// version returns the tag or commit that the Go tool recorded in the binary.
+// stamp is the release and commit, as the Makefile gives them to the linker.
+var stamp string
+
+// version returns the stamp, or else what the Go tool recorded in the binary.
 func version() string {
+	if stamp != "" {
+		return stamp
+	}
 	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
 		return info.Main.Version
 	}

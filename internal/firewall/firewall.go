@@ -261,3 +261,12 @@ func Remove() error {
 	}
 	return errors.Join(f.commit(nil, nil), f.OpenForwarding(false), f.OpenLegacyForwarding(false))
 }
+
+// Probe reports whether nftables can be used.
+func Probe() error {
+	conn, err := connect()
+	if err != nil {
+		return err
+	}
+	return conn.CloseLasting()
+}

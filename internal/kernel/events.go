@@ -12,9 +12,9 @@ import (
 )
 
 // WatchChanges calls changed after each event that may have undone our work or moved the node: a
-// link other than a pod's changes, an address does, or a route of ours goes. It returns when the
-// context ends.
-func WatchChanges(ctx context.Context, changed func()) error {
+// link other than a pod's changes, an address does, or a route of ours goes. It calls
+// podChanged after each event of a pod's link, and returns when the context ends.
+func WatchChanges(ctx context.Context, changed, podChanged func()) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
@@ -30,33 +30,42 @@ func WatchChanges(ctx context.Context, changed func()) error {
 		switch n, err := socket.Read(buffer); {
 		case ctx.Err() != nil:
 			return nil
-		case errors.Is(err, unix.ENOBUFS) || err == nil && matters(buffer[:n]):
+		case errors.Is(err, unix.ENOBUFS):
 			changed()
+			podChanged()
 		case err != nil:
 			return fmt.Errorf("watch the kernel: %w", err)
+		default:
+			dispatch(buffer[:n], changed, podChanged)
 		}
 	}
 }
 
-func matters(datagram []byte) bool {
+func dispatch(datagram []byte, changed, podChanged func()) {
 	messages, err := syscall.ParseNetlinkMessage(datagram)
+	if err != nil {
+		changed()
+	}
 	for i := range messages {
 		switch m := &messages[i]; m.Header.Type {
 		case unix.RTM_NEWADDR, unix.RTM_DELADDR:
-			return true
+			changed()
 		case unix.RTM_DELROUTE:
 			const protocolOffset = 5
 			if len(m.Data) > protocolOffset && m.Data[protocolOffset] == Protocol {
-				return true
+				changed()
 			}
 		case unix.RTM_NEWLINK, unix.RTM_DELLINK:
 			attrs, _ := syscall.ParseNetlinkRouteAttr(m)
 			for _, a := range attrs {
-				if a.Attr.Type == unix.IFLA_IFNAME && !strings.HasPrefix(string(a.Value), "veth") {
-					return true
+				switch {
+				case a.Attr.Type != unix.IFLA_IFNAME:
+				case strings.HasPrefix(string(a.Value), "veth"):
+					podChanged()
+				default:
+					changed()
 				}
 			}
 		}
 	}
-	return err != nil
 }

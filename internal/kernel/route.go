@@ -140,3 +140,31 @@ func fromNetlink(r netlink.Route) (RouteKey, Route) {
 	}
 	return key, route
 }
+
+// A Destination is what a route of any table leads to, and the name of its link.
+type Destination struct {
+	Prefix netip.Prefix
+	Link   string
+}
+
+// Destinations lists where the machine's routes lead. It leaves out default routes, and the halves
+// of one that VPN clients add.
+func Destinations() ([]Destination, error) {
+	routes, err := Dump(func() ([]netlink.Route, error) {
+		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list routes: %w", err)
+	}
+	var all []Destination
+	for _, r := range routes {
+		const widest = 7
+		if d := (Destination{Prefix(r.Dst), "no link"}); d.Prefix.Bits() >= widest {
+			if link, err := netlink.LinkByIndex(r.LinkIndex); err == nil {
+				d.Link = link.Attrs().Name
+			}
+			all = append(all, d)
+		}
+	}
+	return all, nil
+}

@@ -13,3 +13,8 @@ type PluginDirs struct {
 	StateDir string `json:"stateDir,omitempty"`
 	DataDir  string `json:"dataDir,omitempty"`
 }
+
+// PluginDirs returns the node's folders that the plugin uses.
+func (p Paths) PluginDirs() PluginDirs {
+	return PluginDirs{RunDir: p.RunDir, StateDir: p.StateDir, DataDir: p.CNIDataDir}
+}

@@ -9,6 +9,8 @@ const (
 	Bridge     = "cni0"
 	CNINetwork = "cbr0"
 	CNIPlugin  = "twill-cni"
+	// HostResolvConf names the resolvers of the machine.
+	HostResolvConf = "/etc/resolv.conf"
 )
 
 // Paths says where a node keeps its files.
@@ -41,6 +43,9 @@ func Under(root string) Paths {
 
 // Socket returns the path of the daemon's local API.
 func (p Paths) Socket() string { return filepath.Join(p.RunDir, "twill.sock") }
+
+// ResolvConf returns the path of the pods' resolv.conf, for runtimes that ignore the plugin's answer.
+func (p Paths) ResolvConf() string { return filepath.Join(p.RunDir, "resolv.conf") }
 
 // Conflist returns the path of the CNI network list. Runtimes take the first by name, and
 // flannel's starts with 10.

@@ -3,7 +3,11 @@
 // only ever added.
 package localapi
 
-import "net/netip"
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+)
 
 // PathNetwork answers with a Network while the daemon is ready for pods, and otherwise with
 // status 503 and an Error.
@@ -13,6 +17,13 @@ const PathNetwork = "/v1/network"
 // and answers once that pod's host ports work, or with an Error that says why they cannot.
 const PathHostPorts = "/v1/hostports/"
 
+// PathPodsChanged makes the daemon read the pod records again.
+const PathPodsChanged = "/v1/pods-changed"
+
+// PathEndpoints answers with the endpoints that the node now has for each service with a selector
+// or a health check, by service id.
+const PathEndpoints = "/v1/endpoints"
+
 // Network is what the plugin must know to wire a pod. Each list has an entry for every enabled
 // family, IPv4 first.
 type Network struct {
@@ -21,6 +32,22 @@ type Network struct {
 	// Networks are the whole cluster's.
 	Networks []netip.Prefix `json:"networks"`
 	MTU      int            `json:"mtu"`
+	// DNS is missing where the node serves no names.
+	DNS *DNS `json:"dns,omitempty"`
+}
+
+// DNS is how a pod resolves the services' names.
+type DNS struct {
+	Servers []netip.Addr `json:"servers"`
+	Search  []string     `json:"search"`
+}
+
+// ResolvConf returns the same in the format of resolv.conf.
+func (d DNS) ResolvConf() (text []byte) {
+	for _, addr := range d.Servers {
+		text = fmt.Appendln(text, "nameserver", addr)
+	}
+	return fmt.Appendln(text, "search", strings.Join(d.Search, " "))
 }
 
 // Error is the body of every answer whose status is not 200.

@@ -31,6 +31,7 @@ type Status struct {
 	Engine    string `json:"engine,omitempty"`
 	Services  int    `json:"services"`
 	Frontends int    `json:"frontends"`
+	DNS       *DNS   `json:"dns,omitempty"`
 }
 
 // An Uplink is where the node's tunnel packets of one family leave.

@@ -81,7 +81,8 @@ type kubeSpec struct {
 		} `json:"clientIP"`
 	} `json:"sessionAffinityConfig"`
 
-	Selector          ignored `json:"selector"`
+	Selector svc.Selector `json:"selector"`
+
 	ExternalName      ignored `json:"externalName"`
 	LoadBalancerIP    ignored `json:"loadBalancerIP"`
 	LoadBalancerClass ignored `json:"loadBalancerClass"`
@@ -149,8 +150,12 @@ func (k *kubeService) draft(p place, s svc.Service) (d svc.Draft, err error) {
 	if s.ClusterIPs, err = spec.clusterIPs(p); err != nil {
 		return d, err
 	}
+	s.Selector = spec.Selector
 	for _, port := range spec.Ports {
-		port.Port.TargetPort = parseNumber(port.TargetPort)
+		// Only a slice can say which number a pod has for a name.
+		if port.Port.TargetPort = parseNumber(port.TargetPort); port.TargetPort != "" && port.Port.TargetPort == 0 {
+			s.Selector = nil
+		}
 		s.Ports = append(s.Ports, port.Port)
 	}
 	for _, ingress := range k.Status.LoadBalancer.Ingress {

@@ -14,21 +14,32 @@ import (
 	"twill/svc"
 )
 
-// ownService is the model's own JSON, where a port or an endpoint may also be one word.
+// ownService is the model's own JSON, where a port, an endpoint or a check may also be one word.
 type ownService struct {
 	svc.Service
 	Ports             []ownPort     `json:"ports"`
 	Endpoints         []ownEndpoint `json:"endpoints"`
 	AllocateNodePorts bool          `json:"allocateNodePorts"`
-	// Created is the store's to say.
+	Check             *ownCheck     `json:"healthCheck"`
+	// Created is the store's to say, and Current the nodes'.
 	Created ignored `json:"created"`
+	Current ignored `json:"currentEndpoints"`
 }
 
 type ownPort struct{ svc.Port }
 
 type ownEndpoint struct {
 	svc.Endpoint
-	Weight *uint16 `json:"weight"`
+	Weight  *uint16 `json:"weight"`
+	Pod     ignored `json:"pod"`
+	Failure ignored `json:"failure"`
+}
+
+type ownCheck struct{ svc.Check }
+
+func (c *ownCheck) parseWord(word string) (err error) {
+	c.Check, err = svc.ParseCheck(word)
+	return err
 }
 
 func (p *ownPort) parseWord(word string) (err error) {
@@ -47,6 +58,9 @@ func (s *Set) addOwn(d *decoder, p place) error {
 		return err
 	}
 	draft := svc.Draft{Service: own.Service, NodePorts: own.AllocateNodePorts}
+	if own.Check != nil {
+		draft.Service.Check = &own.Check.Check
+	}
 	for _, port := range own.Ports {
 		draft.Service.Ports = append(draft.Service.Ports, port.Port)
 	}

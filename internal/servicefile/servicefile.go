@@ -161,8 +161,10 @@ func (s *Set) Finish() error {
 		if err := s.Locate(i, s.Drafts[i].Service.Validate()); err != nil {
 			return err
 		}
-		if o := s.origins[i]; o.rename != nil && len(o.endpoints) == 0 && o.has("spec.selector") {
-			s.Notes = append(s.Notes, o.at("spec.selector").fault("has no effect here, so the service has no endpoints; add its EndpointSlices").Error())
+		if o := s.origins[i]; len(o.endpoints) > 0 {
+			s.Drafts[i].Service.Selector = nil
+		} else if o.rename != nil && o.has("spec.selector") && s.Drafts[i].Service.Selector == nil {
+			s.Notes = append(s.Notes, o.at("spec.selector").fault("has no effect beside a named targetPort; give its number, or add the EndpointSlices").Error())
 		}
 	}
 	if len(s.Drafts)+len(s.skipped) == 0 {

@@ -27,6 +27,18 @@ func Write(path string, data []byte, mode fs.FileMode) (changed bool, err error)
 	return true, nil
 }
 
+// Link makes path a symbolic link to target, in one step.
+func Link(path, target string) error {
+	if have, _ := os.Readlink(path); have == target {
+		return nil
+	}
+	temporary := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".tmp")
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), Remove(temporary), os.Symlink(target, temporary)); err != nil {
+		return err
+	}
+	return os.Rename(temporary, path)
+}
+
 // RemoveUnfinished deletes what killed writers left in a folder. No writer may be at work there.
 func RemoveUnfinished(dir string) {
 	entries, _ := os.ReadDir(dir) // A folder that cannot be read will fail the next write.

@@ -28,6 +28,22 @@ func (k Keys) Allocation() string { return string(k) + "/twill/allocation" }
 // Services holds each service, by its id.
 func (k Keys) Services() string { return string(k) + "/twill/services/" }
 
+// Selected holds the pods that each node has picked for each service, by node id and service id.
+// It sorts just before Services, so that one watch has both.
+func (k Keys) Selected() string { return string(k) + "/twill/selected/" }
+
+// Servers holds the addresses of twill's own servers.
+func (k Keys) Servers() string { return string(k) + "/twill/servers" }
+
+// Trust holds Members and Tokens, which workers may not read.
+func (k Keys) Trust() string { return string(k) + "/twill/trust/" }
+
+// Members holds all who have joined twill's own servers, by id.
+func (k Keys) Members() string { return k.Trust() + "members/" }
+
+// Tokens holds what each token allows, by its id.
+func (k Keys) Tokens() string { return k.Trust() + "tokens/" }
+
 // A Span is the keys from From up to, but without, To.
 type Span struct{ From, To string }
 

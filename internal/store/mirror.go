@@ -30,14 +30,14 @@ type Change struct {
 
 // List reads a span as it was at one revision, which it returns. A store without a network config
 // gives ErrNoConfig, so that a wiped one is never taken for a cluster that has nothing.
-func (s *Store) List(ctx context.Context, span Span) ([]*mvccpb.KeyValue, int64, error) {
+func (s *Store) List(ctx context.Context, span Span, options ...clientv3.OpOption) ([]*mvccpb.KeyValue, int64, error) {
 	var (
 		kvs      []*mvccpb.KeyValue
 		revision int64
 	)
 	configured := []clientv3.Cmp{clientv3.Compare(clientv3.Version(s.Keys.Config()), ">", 0)}
 	for {
-		response, err := s.Txn(ctx, configured, span.Get(clientv3.WithLimit(pageSize), clientv3.WithRev(revision)))
+		response, err := s.Txn(ctx, configured, span.Get(append(options, clientv3.WithLimit(pageSize), clientv3.WithRev(revision))...))
 		if err != nil {
 			return nil, 0, err
 		}

@@ -2,6 +2,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -9,6 +10,7 @@ import (
 	"fmt"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -29,6 +31,10 @@ const (
 	keepAlive = 10 * time.Second
 	// longestRedial replaces gRPC's two minutes, for which a node would ignore a store that is back.
 	longestRedial = time.Second
+	// readTries covers a read that meets an election, or the member that has just died.
+	readTries = 3
+	// MaxOps and MaxBytes bound one transaction, below etcd's limits of 128 operations and 1.5 MiB.
+	MaxOps, MaxBytes = 100, 1 << 20
 )
 
 // ErrNoConfig reports a store that holds no network config: a new one, or one that was wiped.
@@ -43,6 +49,8 @@ type Settings struct {
 	KeyFile   string   `json:"keyFile,omitempty"`
 	Username  string   `json:"username,omitempty"`
 	Password  string   `json:"password,omitempty"`
+	// Own says that the endpoints are twill's own servers.
+	Own bool `json:"own,omitempty"`
 }
 
 // DefaultSettings returns flannel's defaults.
@@ -103,10 +111,12 @@ func (s Settings) tlsConfig() (*tls.Config, error) {
 
 // A Store is a connection to etcd that is made at its first use. It is safe for concurrent use.
 type Store struct {
-	Keys   Keys
-	config clientv3.Config
+	Keys Keys
+	// Own says that the store is on twill's own servers.
+	Own bool
 
 	mu     sync.Mutex
+	config clientv3.Config
 	client *clientv3.Client
 }
 
@@ -124,7 +134,7 @@ func Open(s Settings) (*Store, error) {
 	}
 	redial := backoff.DefaultConfig
 	redial.BaseDelay, redial.MaxDelay = longestRedial/10, longestRedial
-	return &Store{Keys: Keys(strings.TrimRight(s.Prefix, "/")), config: clientv3.Config{
+	return &Store{Keys: Keys(strings.TrimRight(s.Prefix, "/")), Own: s.Own, config: clientv3.Config{
 		Endpoints: s.Endpoints, TLS: tlsConfig, Username: s.Username, Password: s.Password,
 		DialKeepAliveTime: keepAlive, DialKeepAliveTimeout: keepAlive / 2,
 		Logger: zap.NewNop(),
@@ -133,6 +143,27 @@ func Open(s Settings) (*Store, error) {
 			grpc.WithChainUnaryInterceptor(failFast),
 		},
 	}}, nil
+}
+
+// Within returns the store of a server that runs in this process. It cannot watch or mirror.
+func Within(client *clientv3.Client) *Store {
+	return &Store{Keys: Keys(DefaultSettings().Prefix), Own: true, client: client}
+}
+
+// Endpoints returns where the store is.
+func (s *Store) Endpoints() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.config.Endpoints
+}
+
+// SetEndpoints follows a store whose members have changed.
+func (s *Store) SetEndpoints(endpoints []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.config.Endpoints = endpoints; s.client != nil {
+		s.client.SetEndpoints(endpoints...)
+	}
 }
 
 // failFast makes a request to a store that cannot be reached end at once, with the real cause.
@@ -151,12 +182,17 @@ func failFast(ctx context.Context, method string, req, reply any, cc *grpc.Clien
 
 // Client returns the connection.
 func (s *Store) Client() (*clientv3.Client, error) {
+	client, err := s.connect()
+	return client, s.Explain(err)
+}
+
+func (s *Store) connect() (*clientv3.Client, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.client == nil {
 		client, err := clientv3.New(s.config)
 		if err != nil {
-			return nil, s.Explain(err)
+			return nil, err
 		}
 		s.client = client
 	}
@@ -169,30 +205,29 @@ func (s *Store) Txn(ctx context.Context, conditions []clientv3.Cmp, ops ...clien
 	if err != nil {
 		return nil, err
 	}
-	response, err := client.Txn(ctx).If(conditions...).Then(ops...).Commit()
-	return response, s.Explain(err)
-}
-
-// Explain adds the store's address to an error of its client and, where known, the remedy.
-func (s *Store) Explain(err error) error {
-	remedy := "check that etcd runs there, and the --etcd-* flags"
-	switch {
-	case err == nil || errors.Is(err, context.Canceled):
-		return err
-	case errors.Is(err, rpctypes.ErrAuthFailed), errors.Is(err, rpctypes.ErrUserEmpty):
-		remedy = "check --etcd-username and --etcd-password"
-	case errors.Is(err, rpctypes.ErrPermissionDenied):
-		remedy = "let the user read and write the prefix " + string(s.Keys) + "/"
-	case errors.Is(err, rpctypes.ErrNoSpace):
-		remedy = "compact and defragment etcd, then disarm its alarm"
+	reads := !slices.ContainsFunc(ops, func(op clientv3.Op) bool { return !op.IsGet() })
+	for try := 1; ; try++ {
+		response, err := client.Txn(ctx).If(conditions...).Then(ops...).Commit()
+		if !reads || try == readTries || !errors.Is(err, rpctypes.ErrLeaderChanged) && !errors.Is(err, rpctypes.ErrStopped) {
+			return response, s.Explain(err)
+		}
 	}
-	return Failure{fmt.Errorf("etcd at %s: %w; %s", strings.Join(s.config.Endpoints, ","), err, remedy)}
 }
 
-// A Failure is a request that the store did not serve, as opposed to an unwelcome answer.
-type Failure struct{ error }
-
-func (f Failure) Unwrap() error { return f.error }
+// Write runs operations in order, in as few transactions as etcd allows.
+func (s *Store) Write(ctx context.Context, ops ...clientv3.Op) error {
+	for len(ops) > 0 {
+		n, size := 1, len(ops[0].ValueBytes())
+		for ; n < min(len(ops), MaxOps) && size+len(ops[n].ValueBytes()) <= MaxBytes; n++ {
+			size += len(ops[n].ValueBytes())
+		}
+		if _, err := s.Txn(ctx, nil, ops[:n]...); err != nil {
+			return err
+		}
+		ops = ops[n:]
+	}
+	return nil
+}
 
 // Close ends the connection.
 func (s *Store) Close() {
@@ -201,4 +236,15 @@ func (s *Store) Close() {
 	if s.client != nil {
 		_ = s.client.Close() // It reports only that it was cancelled.
 	}
+}
+
+// With returns the settings with those that are set in others. The password is always theirs.
+func (s Settings) With(o Settings) Settings {
+	if len(o.Endpoints) > 0 {
+		s.Endpoints = o.Endpoints
+	}
+	s.Prefix, s.CAFile = cmp.Or(o.Prefix, s.Prefix), cmp.Or(o.CAFile, s.CAFile)
+	s.CertFile, s.KeyFile = cmp.Or(o.CertFile, s.CertFile), cmp.Or(o.KeyFile, s.KeyFile)
+	s.Username, s.Password = cmp.Or(o.Username, s.Username), o.Password
+	return s
 }

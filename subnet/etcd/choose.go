@@ -64,7 +64,7 @@ func pick(r subnet.Range, taken []netip.Prefix, few int) (netip.Prefix, error) {
 		}
 	}
 	if len(free) == 0 {
-		return netip.Prefix{}, fmt.Errorf("%w: every /%d from %s to %s is taken; widen the network with `twill network set`, or run `twill reset` on a node that is no longer needed",
+		return netip.Prefix{}, fmt.Errorf("%w: every /%d from %s to %s is taken; widen the network with `twill network set`, or free one with `twill node remove`",
 			subnet.ErrFull, r.First.Bits(), r.First.Addr(), r.Last.Addr())
 	}
 	return free[rand.N(len(free))], nil

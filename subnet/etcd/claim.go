@@ -158,23 +158,21 @@ func (r *Registry) heldKeys(self subnet.Lease, g *ledger) []string {
 	return held
 }
 
-// Release gives a node's subnets back to the network. With spareLive, it leaves them to a daemon
-// that is running with the node's identity, as the original of a cloned machine is.
-func (r *Registry) Release(ctx context.Context, self subnet.Lease, spareLive bool) error {
-	g, now, err := r.read(ctx)
+// Release gives a node's subnets back to the network.
+func (r *Registry) Release(ctx context.Context, id subnet.NodeID) error {
+	g, _, err := r.read(ctx)
 	if err != nil {
 		return err
 	}
-	_, recorded := g.entries[r.store.Keys.Nodes()+string(self.ID)]
-	if _, live := now.live[self.ID]; !recorded || live && spareLive {
+	record, recorded := g.entries[r.store.Keys.Nodes()+string(id)]
+	if !recorded {
 		return nil
 	}
 	var ops []clientv3.Op
-	for _, key := range r.heldKeys(self, g) {
+	for _, key := range r.heldKeys(record, g) {
 		ops = append(ops, clientv3.OpDelete(key))
 	}
-	_, err = r.store.Txn(ctx, nil, ops...)
-	return err
+	return r.store.Write(ctx, ops...)
 }
 
 // Hold shows the node as live until the lease must be claimed again: when renewAfter has passed,

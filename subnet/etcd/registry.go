@@ -53,6 +53,13 @@ func (r *Registry) SetConfig(ctx context.Context, text []byte, force bool) error
 	return err
 }
 
+// CreateConfig stores a network config, unless the store has one.
+func (r *Registry) CreateConfig(ctx context.Context, text []byte) error {
+	key := r.store.Keys.Config()
+	_, err := r.store.Txn(ctx, []clientv3.Cmp{clientv3.Compare(clientv3.Version(key), "=", 0)}, clientv3.OpPut(key, string(text)))
+	return err
+}
+
 func fits(config subnet.Config, l subnet.Lease) error {
 	if l.Backend != config.Backend.Type {
 		return fmt.Errorf("runs the %q backend, not %s", l.Backend, config.Backend.Type)
@@ -75,13 +82,42 @@ func (r *Registry) WatchConfig(ctx context.Context, apply func(text []byte), rep
 	}, report)
 }
 
-// Leases returns every lease in force, lowest first.
-func (r *Registry) Leases(ctx context.Context) ([]subnet.Lease, error) {
-	g, _, err := r.read(ctx)
+// Census returns every lease in force, lowest first, and the nodes whose daemons are connected.
+func (r *Registry) Census(ctx context.Context) ([]subnet.Lease, map[subnet.NodeID]bool, error) {
+	g, now, err := r.read(ctx)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return g.leases(), nil
+	live := map[subnet.NodeID]bool{}
+	for id := range now.live {
+		live[id] = true
+	}
+	return g.leases(), live, nil
+}
+
+// Record returns what a node last published, or the zero Lease.
+func (r *Registry) Record(ctx context.Context, id subnet.NodeID) (subnet.Lease, error) {
+	kvs, _, err := r.store.List(ctx, store.Key(r.store.Keys.Nodes()+string(id)))
+	if len(kvs) == 0 {
+		return subnet.Lease{}, err
+	}
+	return decodeRecord(string(id), kvs[0].Value)
+}
+
+// WatchLive reports whose daemons are connected, until the context ends: first all that are, with
+// full set, and then those that come and go.
+func (r *Registry) WatchLive(ctx context.Context, apply func(live map[subnet.NodeID]bool, full bool)) {
+	folder := r.store.Keys.Live()
+	r.store.Mirror(ctx, store.Folder(folder), func(c store.Change) {
+		live := map[subnet.NodeID]bool{}
+		for _, kv := range c.Put {
+			live[subnet.NodeID(kv.Key[len(folder):])] = true
+		}
+		for _, key := range c.Deleted {
+			live[subnet.NodeID(key[len(folder):])] = false
+		}
+		apply(live, c.Full)
+	}, func(error) {}) // The node's other watches report the same.
 }
 
 // Watch reports every lease and then each change, until the context ends. report hears why the

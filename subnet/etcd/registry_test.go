@@ -82,7 +82,7 @@ func TestTwoHundredNodesAtOnce(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	if leases, err := New(f.Store).Leases(t.Context()); len(leases) != 200 {
+	if leases, _, err := New(f.Store).Census(t.Context()); len(leases) != 200 {
 		t.Errorf("%d leases, %v; want 200", len(leases), err)
 	}
 }
@@ -107,7 +107,7 @@ func TestWhatAClaimWrites(t *testing.T) {
 	if diff := cmp.Diff(want, f.Dump(t, "/")); diff != "" {
 		t.Error(diff)
 	}
-	if err := registry.Release(t.Context(), f.request("a", 11).Lease, false); err != nil || len(f.Dump(t, "/")) != 1 {
+	if err := registry.Release(t.Context(), "a"); err != nil || len(f.Dump(t, "/")) != 1 {
 		t.Errorf("after a release: %v, %v", f.Dump(t, "/"), err)
 	}
 

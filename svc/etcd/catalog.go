@@ -91,10 +91,14 @@ func (c *Catalog) update(change store.Change) svc.Update {
 	return u
 }
 
-// Watch reports every service and then each change, until the context ends. report hears why the
-// news is stale, and nil once it is not.
-func (c *Catalog) Watch(ctx context.Context, apply func(svc.Update), report func(error)) {
-	c.store.Mirror(ctx, store.Folder(c.store.Keys.Services()), func(change store.Change) { apply(c.update(change)) }, report)
+// Watch reports every service and selection and then each change, until the context ends. report
+// hears why the news is stale, and nil once it is not.
+func (c *Catalog) Watch(ctx context.Context, apply func(svc.Update, []Selection), report func(error)) {
+	span := store.Span{From: c.store.Keys.Selected(), To: store.Folder(c.store.Keys.Services()).To}
+	c.store.Mirror(ctx, span, func(change store.Change) {
+		services, selections := c.split(change)
+		apply(c.update(services), selections)
+	}, report)
 }
 
 // List returns every service, by name.
@@ -130,14 +134,9 @@ func (c *Catalog) Delete(ctx context.Context, ids ...svc.ID) error {
 			return fmt.Errorf("service %q: %w", id, ErrNotFound)
 		}
 	}
-	for batch := range slices.Chunk(slices.Compact(slices.Sorted(slices.Values(ids))), batchSize) {
-		var ops []clientv3.Op
-		for _, id := range batch {
-			ops = append(ops, clientv3.OpDelete(c.key(id)))
-		}
-		if _, err := c.store.Txn(ctx, nil, ops...); err != nil {
-			return err
-		}
+	var ops []clientv3.Op
+	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
+		ops = append(ops, clientv3.OpDelete(c.key(id)))
 	}
-	return nil
+	return c.store.Write(ctx, ops...)
 }

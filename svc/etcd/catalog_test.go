@@ -10,6 +10,7 @@ import (
 
 	"twill/internal/etcdtest"
 	"twill/internal/statefile"
+	"twill/internal/store"
 	"twill/svc"
 )
 
@@ -73,7 +74,7 @@ func TestParallelEditsAreAllKept(t *testing.T) {
 func TestApplyCanBeRunAgain(t *testing.T) {
 	c := New(etcdtest.Start(t, network).Store)
 	var drafts []svc.Draft
-	for i := range 2*batchSize + 50 {
+	for i := range 2*store.MaxOps + 50 {
 		drafts = append(drafts, draft(fmt.Sprint("s", i)))
 		drafts[i].NodePorts = true
 	}

@@ -17,14 +17,8 @@ import (
 	"twill/svc"
 )
 
-const (
-	// MaxServices is the most that a store may hold.
-	MaxServices = 100_000
-	// maxBytes bounds one service and one transaction, below etcd's limit of 1.5 MiB.
-	maxBytes = 1 << 20
-	// batchSize is below etcd's limit of 128 operations in a transaction.
-	batchSize = 100
-)
+// MaxServices is the most that a store may hold.
+const MaxServices = 100_000
 
 // errRaced reports that someone else wrote between our read and our write.
 var errRaced = errors.New("the services changed meanwhile")
@@ -232,8 +226,8 @@ func settle(a *allocator, draft svc.Draft, old *entry) (w write, err error) {
 	if w.value, err = serviceFormat.Encode(w.Service); err != nil {
 		return w, err
 	}
-	if len(w.value) > maxBytes {
-		return w, &svc.FieldError{Field: "endpoints", Reason: fmt.Sprintf("the service takes %d bytes, over the limit of %d", len(w.value), maxBytes)}
+	if len(w.value) > store.MaxBytes {
+		return w, &svc.FieldError{Field: "endpoints", Reason: fmt.Sprintf("the service takes %d bytes, over the limit of %d", len(w.value), store.MaxBytes)}
 	}
 	if previous, _ := serviceFormat.Encode(before); bytes.Equal(previous, w.value) {
 		w.Outcome = Unchanged
@@ -250,7 +244,7 @@ func (c *Catalog) commit(ctx context.Context, writes []write, allocation int64) 
 			allocates  bool
 		)
 		next := done
-		for size := 0; next < len(writes) && len(ops) < batchSize && size+len(writes[next].value) <= maxBytes; next++ {
+		for size := 0; next < len(writes) && len(ops) < store.MaxOps && size+len(writes[next].value) <= store.MaxBytes; next++ {
 			if w := &writes[next]; w.Outcome != Unchanged {
 				key := c.key(w.Service.ID())
 				conditions = append(conditions, clientv3.Compare(clientv3.ModRevision(key), "=", w.revision))

@@ -165,7 +165,7 @@ func TestWipedStore(t *testing.T) {
 			t.Parallel()
 			d := newDuo(t, lab.Options{})
 			registry := leases.New(d.Store)
-			before, err := registry.Leases(labtest.Context(t))
+			before, _, err := registry.Census(labtest.Context(t))
 			labtest.Check(t, err)
 			stop := keepAsking(t, func() error {
 				_, err := d.client.Ask(d.web(svc.UDP), labtest.Patience())
@@ -174,7 +174,7 @@ func TestWipedStore(t *testing.T) {
 			labtest.Check(t, wipe(t, d))
 			labtest.Problem(t, d.Nodes[0], "no network config")
 			labtest.Eventually(t, func() error {
-				after, err := registry.Leases(labtest.Context(t))
+				after, _, err := registry.Census(labtest.Context(t))
 				if !slices.EqualFunc(before, after, func(a, b subnet.Lease) bool { return a.ID == b.ID && a.Key() == b.Key() }) {
 					return errors.Join(fmt.Errorf("the leases are %v, want %v", after, before), err)
 				}

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/kernel"
+	"twill/internal/wake"
 	"twill/svc"
 )
 
@@ -29,7 +30,7 @@ type endings struct {
 	families []netlink.InetFamily
 	drain    time.Duration
 	log      *slog.Logger
-	wake     chan struct{}
+	wake     wake.Signal
 
 	// mu is held while the kernel is programmed, so that a flow is never judged by older routes
 	// than those that made it.
@@ -51,7 +52,7 @@ type pairing struct {
 }
 
 func newEndings(networks []netip.Prefix, drain time.Duration, log *slog.Logger) *endings {
-	e := &endings{drain: drain, log: log, wake: make(chan struct{}, 1), retired: map[svc.Frontend]int{}, deadlines: map[pairing]time.Time{}}
+	e := &endings{drain: drain, log: log, wake: wake.New(), retired: map[svc.Frontend]int{}, deadlines: map[pairing]time.Time{}}
 	for _, network := range networks {
 		family := netlink.InetFamily(unix.AF_INET6)
 		if network.Addr().Is4() {
@@ -129,10 +130,7 @@ func contains(sorted []netip.AddrPort, endpoint netip.AddrPort) bool {
 
 func (e *endings) sweepSoonLocked() {
 	e.due = true
-	select {
-	case e.wake <- struct{}{}:
-	default:
-	}
+	e.wake.Raise()
 }
 
 func (e *endings) run(ctx context.Context) {

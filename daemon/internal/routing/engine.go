@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"twill/internal/firewall"
 	"twill/internal/kernel"
@@ -55,8 +54,7 @@ func (r *Router) startEngine() (err error) {
 		})
 	case Userspace:
 		r.engine = userspace.New(r.firewall, userspace.Config{
-			Subnets: c.Firewall.Subnets, DrainTimeout: c.DrainTimeout,
-			Inside: func(client netip.Addr) bool { return client.IsLoopback() || r.node.Load().Has(client) },
+			Subnets: c.Firewall.Subnets, DrainTimeout: c.DrainTimeout, Inside: r.IsLocal,
 		})
 	case NFTables:
 		r.engine = nft.New(r.firewall)

@@ -101,9 +101,9 @@ func (r *Router) checkHostPorts(routes []*svc.Route) error {
 			return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, r.describe(holder.Owner))
 		}
 		for _, l := range listeners {
-			// CRI-O holds each host port open itself, to keep other processes off it.
+			// CRI-O and podman hold each host port open themselves, to keep other processes off it.
 			if l.Answers(route.Frontend) {
-				if name, process := l.Process(); name != "crio" {
+				if name, process := l.Process(); !slices.Contains([]string{"crio", "podman", "conmon"}, name) {
 					return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, process)
 				}
 			}

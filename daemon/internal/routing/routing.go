@@ -12,6 +12,7 @@ import (
 
 	"twill/internal/firewall"
 	"twill/internal/layout"
+	"twill/internal/wake"
 	"twill/svc"
 )
 
@@ -33,6 +34,8 @@ type Config struct {
 	NodeName string
 	Firewall firewall.Config
 	Log      *slog.Logger
+	// Announce hears each service's cluster IPs, and none once it has gone.
+	Announce func(svc.ID, []netip.Addr)
 	// Report hears why the kernel does not hold the routes, and nil once it does.
 	Report func(error)
 }
@@ -64,7 +67,7 @@ type Router struct {
 	updates []svc.Update
 	offline bool
 	moved   bool
-	wake    chan struct{}
+	wake    wake.Signal
 	calls   chan func()
 	stopped chan struct{}
 	// updated is when the loop last found the kernel current.
@@ -103,7 +106,7 @@ func New(c Config) (*Router, error) {
 		return nil, err
 	}
 	r := &Router{
-		config: c, firewall: f, wake: make(chan struct{}, 1), calls: make(chan func()), stopped: make(chan struct{}), moved: true,
+		config: c, firewall: f, wake: wake.New(), calls: make(chan func()), stopped: make(chan struct{}), moved: true,
 		table: svc.NewTable(), services: map[svc.ID]*svc.Service{}, notices: newNotices(), saver: newSaver(c.Paths),
 		endings: newEndings(c.Firewall.Networks, c.DrainTimeout, c.Log),
 	}
@@ -123,6 +126,12 @@ func (r *Router) Engine() EngineName { return r.engineName }
 // LastUpdated returns when the kernel was last known to be current, or the zero Time.
 func (r *Router) LastUpdated() time.Time { return *r.updated.Load() }
 
+// IsLocal reports whether an address is the node's or one of its pods'.
+func (r *Router) IsLocal(addr netip.Addr) bool { return addr.IsLoopback() || r.node.Load().Has(addr) }
+
+// Saved returns the services as they were last saved.
+func (r *Router) Saved() []svc.Service { return r.saver.load(r.config.Log) }
+
 // Push hands the router news of the services.
 func (r *Router) Push(u svc.Update) { r.tell(func() { r.updates = append(r.updates, u) }) }
 
@@ -136,10 +145,7 @@ func (r *Router) tell(note func()) {
 	r.mu.Lock()
 	note()
 	r.mu.Unlock()
-	select {
-	case r.wake <- struct{}{}:
-	default:
-	}
+	r.wake.Raise()
 }
 
 // call runs a function in the loop.

@@ -10,6 +10,9 @@ import (
 
 // absorb takes news of the services into the table.
 func (r *Router) absorb(u svc.Update) {
+	if !u.Full && !r.loaded {
+		r.recallSaved()
+	}
 	if u.Full {
 		r.loaded = true
 		clear(r.notices.invalid)
@@ -47,6 +50,7 @@ func (r *Router) putService(s *svc.Service) {
 	})
 	r.table.Set(id, s.Created, routes)
 	r.checks.set(id, s)
+	r.config.Announce(id, s.ClusterIPs)
 }
 
 func (r *Router) deleteService(id svc.ID) {
@@ -54,6 +58,7 @@ func (r *Router) deleteService(id svc.ID) {
 	delete(r.notices.invalid, id)
 	r.table.Remove(id)
 	r.checks.set(id, nil)
+	r.config.Announce(id, nil)
 }
 
 // recallSaved fills the table from the disk, once, for a store that cannot be reached. Even while

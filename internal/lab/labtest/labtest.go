@@ -127,6 +127,8 @@ const (
 	Modules Tier = "modules"
 	// Tools needs other programs, which check twill's work or get in its way.
 	Tools Tier = "tools"
+	// Runtimes needs the real root, systemd and container runtimes.
+	Runtimes Tier = "runtimes"
 	// Peers needs flannel.
 	Peers Tier = "peers"
 )

@@ -1,0 +1,86 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"twill/internal/cluster"
+	"twill/internal/store"
+)
+
+func newNodeCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "node", Short: "List and remove the cluster's machines", Aliases: []string{"nodes"}}
+	cmd.AddCommand(newNodeListCommand(), newNodeRemoveCommand())
+	return cmd
+}
+
+// listNodes includes roles where the machine may read them.
+func listNodes(cmd *cobra.Command, s *store.Store) ([]cluster.Node, error) {
+	credential, err := ownCredential(cmd)
+	return cluster.Roster{Store: s}.Nodes(cmd.Context(), s.Own && err == nil && credential.Member().Role > cluster.Worker)
+}
+
+func newNodeListCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Short: "List the nodes", Args: cobra.NoArgs}
+	output := addOutputFlag(cmd.Flags())
+	return withStore(cmd, func(cmd *cobra.Command, _ []string, s *store.Store) error {
+		nodes, err := listNodes(cmd, s)
+		if err != nil {
+			return err
+		}
+		rows := [][]string{{"NAME", "ROLE", "ADDRESS", "SUBNETS", "DAEMON"}}
+		for _, n := range nodes {
+			row := []string{cmp.Or(n.Name, "(flannel)"), "-", "-", joined(n.Subnets), "-"}
+			if n.Role != nil {
+				row[1] = n.Role.String()
+			}
+			if n.Address.IsValid() {
+				row[2] = n.Address.String()
+			}
+			if n.ID != "" && len(n.Subnets) > 0 {
+				row[4] = map[bool]string{true: "connected", false: "away"}[n.Connected]
+			}
+			rows = append(rows, row)
+		}
+		return printAs(cmd, output, nodes, rows)
+	})
+}
+
+func newNodeRemoveCommand() *cobra.Command {
+	var force bool
+	cmd := &cobra.Command{
+		Use:   "remove NAME",
+		Short: "Take a machine out of the cluster, and free its subnet",
+		Long: "Take a machine out of the cluster: its subnet is freed, its endpoints go, and the other nodes stop routing to it.\n" +
+			"On twill's own servers it is also cut off from the store at once, and a server loses its seat.",
+		Args: cobra.ExactArgs(1),
+	}
+	cmd.Flags().BoolVar(&force, "force", false, "remove a node whose daemon is running")
+	return withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
+		nodes, err := listNodes(cmd, s)
+		if err != nil {
+			return err
+		}
+		n, err := cluster.FindNode(nodes, args[0])
+		switch {
+		case err != nil:
+		case n.Connected && !s.Own:
+			err = fmt.Errorf("node %q is running, and would take its subnet back; run `twill reset` there, or stop it first", n.Name)
+		case n.Connected && !force:
+			err = fmt.Errorf("node %q is running; run `twill reset` there, or cut it and its pods off with --force", n.Name)
+		case s.Own:
+			var credential *cluster.Credential
+			if credential, err = ownCredential(cmd); err == nil {
+				err = credential.Remove(cmd.Context(), n.ID)
+			}
+		default:
+			err = cluster.Free(cmd.Context(), s, n.ID)
+		}
+		if err != nil {
+			return err
+		}
+		return printTable(cmd.OutOrStdout(), [][]string{{n.Name, "removed"}})
+	})
+}

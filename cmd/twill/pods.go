@@ -1,0 +1,84 @@
+package main
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"twill/internal/layout"
+	"twill/internal/localapi"
+	"twill/internal/pods"
+)
+
+func newPodsCommand() *cobra.Command {
+	var paths layout.Paths
+	cmd := &cobra.Command{Use: "pods", Short: "List this node's pods, with what selectors can match", Aliases: []string{"pod"}, Args: cobra.NoArgs}
+	output := addOutputFlag(cmd.Flags())
+	addPathFlags(cmd.Flags(), &paths)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		records, err := pods.Running(paths)
+		if err != nil && len(records) == 0 {
+			return err
+		}
+		return errors.Join(printAs(cmd, output, append([]pods.Record{}, records...), podRows(records...)), err)
+	}
+	cmd.AddCommand(newPodsLabelCommand())
+	return cmd
+}
+
+func podRows(records ...pods.Record) [][]string {
+	rows := [][]string{{"NAME", "ADDRESSES", "LINK", "LABELS"}}
+	for _, r := range records {
+		rows = append(rows, []string{r.Title(), joined(r.Addrs), r.Veth(), pairsCell(r.Labels)})
+	}
+	return rows
+}
+
+func pairsCell(pairs map[string]string) string {
+	if len(pairs) == 0 {
+		return "-"
+	}
+	var texts []string
+	for _, key := range slices.Sorted(maps.Keys(pairs)) {
+		texts = append(texts, key+"="+pairs[key])
+	}
+	return strings.Join(texts, ",")
+}
+
+func newPodsLabelCommand() *cobra.Command {
+	var paths layout.Paths
+	cmd := &cobra.Command{
+		Use:     "label POD KEY=VALUE|KEY-...",
+		Short:   "Give a running pod labels, or take them away",
+		Long:    "Give a pod of this node labels for as long as it runs, or with KEY- take one away. POD is a name, an address or a container's id.",
+		Example: "  twill pods label web-1 app=web canary-",
+		Args:    cobra.MinimumNArgs(2),
+	}
+	addPathFlags(cmd.Flags(), &paths)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		set, remove := map[string]string{}, []string{}
+		for _, word := range args[1:] {
+			if key, value, isPair := strings.Cut(word, "="); isPair && key != "" {
+				set[key] = value
+			} else if key, isRemoval := strings.CutSuffix(word, "-"); isRemoval {
+				remove = append(remove, key)
+			} else {
+				return usagef("%q is neither KEY=VALUE nor KEY-", word)
+			}
+		}
+		book, err := pods.Open(paths)
+		if err != nil {
+			return err
+		}
+		record, err := book.Label(args[0], set, remove)
+		if err = errors.Join(err, book.Close()); err != nil {
+			return err
+		}
+		_, _ = askDaemon[struct{}](cmd, paths, localapi.PathPodsChanged) // A daemon that is away reads the records when it starts.
+		return printTable(cmd.OutOrStdout(), podRows(record))
+	}
+	return cmd
+}

@@ -1,0 +1,150 @@
+package names
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/miekg/dns"
+	"golang.org/x/net/netutil"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	port = 53
+	// resolverTimeout lets a second resolver be tried within a client's usual five seconds.
+	resolverTimeout = 2 * time.Second
+	// mostPending bounds the descriptors that pods can make the daemon hold, for queries and for connections.
+	mostPending = 256
+)
+
+// Config is what a server is made from.
+type Config struct {
+	Directory *Directory
+	// Addrs is where it listens.
+	Addrs []netip.Addr
+	// Local reports whether an address is the node's or one of its pods'.
+	Local func(netip.Addr) bool
+	// ResolvConf names the node's resolvers. It is read for each query, so a change counts at once.
+	ResolvConf string
+}
+
+// A Server has its sockets open. Queries wait in them until Serve.
+type Server struct {
+	Config
+	servers []*dns.Server
+	sockets []io.Closer
+	pending chan struct{}
+}
+
+// Listen opens the sockets. They outlast the bridge, should that be deleted and made again.
+func Listen(ctx context.Context, c Config) (*Server, error) {
+	s := &Server{Config: c, pending: make(chan struct{}, mostPending)}
+	freely := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) (err error) {
+		return errors.Join(c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) }), err)
+	}}
+	for _, addr := range c.Addrs {
+		at := netip.AddrPortFrom(addr, port).String()
+		udp, err := freely.ListenPacket(ctx, "udp", at)
+		var tcp net.Listener
+		if err == nil {
+			s.sockets = append(s.sockets, udp)
+			tcp, err = freely.Listen(ctx, "tcp", at)
+		}
+		if err != nil {
+			s.Close()
+			return nil, fmt.Errorf("pods cannot resolve services: %w; keep the node's own DNS server off %s, or pass --dns=false", err, addr)
+		}
+		s.sockets = append(s.sockets, tcp)
+		s.servers = append(s.servers, &dns.Server{PacketConn: udp, Handler: s, UDPSize: dns.DefaultMsgSize},
+			&dns.Server{Listener: netutil.LimitListener(tcp, mostPending), Handler: s})
+	}
+	return s, nil
+}
+
+// Close closes the sockets.
+func (s *Server) Close() {
+	for _, socket := range s.sockets {
+		_ = socket.Close() // Only a second close fails.
+	}
+}
+
+// Serve answers until the context ends.
+func (s *Server) Serve(ctx context.Context) {
+	var wg sync.WaitGroup
+	for _, server := range s.servers {
+		server.NotifyStartedFunc = func() {
+			wg.Go(func() {
+				<-ctx.Done()
+				_ = server.ShutdownContext(ctx) // With a context that has ended, it does not wait for slow resolvers.
+			})
+		}
+		wg.Go(func() { _ = server.ActivateAndServe() }) // It ends when it is shut down.
+	}
+	wg.Wait()
+}
+
+// ServeDNS answers one query, which the library has checked to hold one question.
+func (s *Server) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
+	var reply *dns.Msg
+	client, _ := netip.ParseAddrPort(w.RemoteAddr().String())
+	if !s.Local(client.Addr().Unmap()) || len(query.Question) != 1 {
+		reply = new(dns.Msg).SetRcode(query, dns.RcodeRefused)
+	} else if reply = s.Directory.answer(query); reply == nil {
+		reply = s.forward(query, w.RemoteAddr().Network())
+	}
+	reply.Compress = true
+	_ = w.WriteMsg(reply) // The client may have gone.
+}
+
+// forward uses the client's own protocol, so that it sees a truncated answer and asks again by TCP.
+func (s *Server) forward(query *dns.Msg, protocol string) *dns.Msg {
+	reply := new(dns.Msg).SetRcode(query, dns.RcodeServerFailure)
+	select {
+	case s.pending <- struct{}{}:
+		defer func() { <-s.pending }()
+	default:
+		return reply
+	}
+	client := dns.Client{Net: protocol, Timeout: resolverTimeout}
+	for _, resolver := range s.resolvers() {
+		answer, _, err := client.Exchange(query, netip.AddrPortFrom(resolver, port).String())
+		if err != nil {
+			continue
+		}
+		if reply = answer; reply.Rcode != dns.RcodeServerFailure && reply.Rcode != dns.RcodeRefused {
+			break
+		}
+	}
+	return reply
+}
+
+// resolvers leaves out this server, which the node may have been told to use.
+func (s *Server) resolvers() (addrs []netip.Addr) {
+	config, err := dns.ClientConfigFromFile(s.ResolvConf)
+	if err != nil {
+		return nil
+	}
+	for _, text := range config.Servers {
+		if addr, err := netip.ParseAddr(text); err == nil && !slices.Contains(s.Addrs, addr) {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
+}
+
+// Search returns the domains that a pod should try: the cluster's, and then the node's.
+func Search(domain, resolvConf string) []string {
+	search := []string{domain}
+	if config, err := dns.ClientConfigFromFile(resolvConf); err == nil {
+		search = append(search, slices.DeleteFunc(config.Search, func(d string) bool { return d == domain || d == "." })...)
+	}
+	return search
+}

@@ -1,0 +1,71 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"twill/internal/cluster"
+	"twill/internal/pki"
+	"twill/internal/store"
+)
+
+// adoptCredential makes a node that has joined twill's own servers use them, under the name that
+// they know it by, unless it is told of another store.
+func (c *Config) adoptCredential() error {
+	if !c.UsesDefaultStore() {
+		return nil
+	}
+	credential, err := cluster.LoadCredential(c.Paths.StateDir)
+	if errors.Is(err, cluster.ErrNotJoined) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	c.Store, c.NodeName = credential.Store(), credential.Member().Name
+	return nil
+}
+
+// keepMembership follows the servers as they come and go, and renews the node's certificate.
+func (d *Daemon) keepMembership(ctx context.Context) {
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	dir := d.config.Paths.StateDir
+	wg.Go(func() {
+		cluster.Roster{Store: d.store}.WatchServers(ctx, func(servers []netip.Addr) {
+			if urls := cluster.StoreURLs(servers); !slices.Equal(urls, d.store.Endpoints()) {
+				d.config.Log.Info("the servers have changed", "servers", servers)
+				d.store.SetEndpoints(urls)
+			}
+			d.health.set(partServers, cluster.SaveServers(dir, servers))
+		})
+	})
+	for ctx.Err() == nil {
+		// It looks often, since the clock may jump and the servers may be away.
+		const soonest, latest = time.Second, time.Minute
+		pause := latest
+		credential, err := cluster.LoadCredential(dir)
+		if err == nil {
+			var renewed bool
+			if renewed, err = credential.RenewIfDue(ctx); renewed {
+				d.config.Log.Info("certificate renewed", "until", credential.Cert.NotAfter)
+			}
+			pause = max(time.Until(pki.RenewAt(credential.Cert)), time.Until(credential.Cert.NotAfter)/20)
+		}
+		d.health.set(partCertificate, err)
+		select {
+		case <-ctx.Done():
+		case <-time.After(min(max(pause, soonest), latest)):
+		}
+	}
+}
+
+// storeSettings returns how the daemon now reaches the store.
+func (d *Daemon) storeSettings() store.Settings {
+	settings := d.config.Store
+	settings.Endpoints = d.store.Endpoints()
+	return settings
+}
