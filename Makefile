@@ -8,7 +8,7 @@ export CGO_ENABLED = 0
 # One set of flags lets builds, tests and packages share Go's cache.
 export GOFLAGS = -trimpath -buildvcs=false
 
-.PHONY: help build install dist demo test test-all test-matrix fuzz lint bench clean
+.PHONY: help build install dist demo test test-all test-matrix test-runtimes fuzz lint bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -29,13 +29,17 @@ demo: build ## Run three nodes in namespaces; ARGS='--backend udp --keep' passes
 test: build ## Run every tier that this machine can, and name the others
 	@tests/run
 
-test-all: build ## Install what the other tiers need (Debian, as root), and run all but the peers'
+test-all: build ## Install what the other tiers need (Debian, as root), and run the tiers that need no outside program
 	tests/install-tools
 	@tests/run all
 
 test-matrix: build ## The same, with every combination in the virtual machine
 	tests/install-tools
 	@TWILL_TEST_MATRIX=full tests/run all
+
+test-runtimes: build ## Test the package under systemd, with real containers (Debian, as root)
+	tests/install-tools
+	@tests/run runtimes
 
 fuzz: build ## Fuzz each parser for FUZZTIME (10s)
 	@tests/run fuzz

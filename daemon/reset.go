@@ -43,17 +43,22 @@ func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 	if last && !o.Force {
 		return kept, errors.New("this is the cluster's last server, and its services and keys would be lost; take a `twill backup`, and pass --force")
 	}
-	if err := checkNoPods(p); err != nil && !o.Force {
-		return kept, err
-	}
-	if err := call(o.StopDaemon); err != nil {
-		return kept, err
+	if o.StopDaemon != nil {
+		if err := o.checkNoPods(); err != nil {
+			return kept, err
+		}
+		if err := o.StopDaemon(); err != nil {
+			return kept, err
+		}
 	}
 	s, err := lockState(p)
 	if err != nil {
 		return kept, err
 	}
 	defer s.close()
+	if err := o.checkNoPods(); err != nil {
+		return kept, err
+	}
 	if o.StopServer == nil && server.In(p.StateDir).Running() {
 		return kept, server.ErrRunning
 	}
@@ -64,8 +69,11 @@ func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 			kept = s.saved.Lease
 		}
 	}
+	if o.StopServer != nil {
+		err = o.StopServer()
+	}
 	// The state goes last, so that a reset that failed can be run again.
-	if err := errors.Join(call(o.StopServer), dismantle(p, s.saved)); err != nil {
+	if err := errors.Join(err, dismantle(p, s.saved)); err != nil {
 		return kept, err
 	}
 	if err := errors.Join(server.In(p.StateDir).Erase(), cluster.RemoveCredential(p.StateDir)); err != nil {
@@ -76,16 +84,9 @@ func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 	return kept, err
 }
 
-func call(step func() error) error {
-	if step == nil {
-		return nil
-	}
-	return step()
-}
-
-func checkNoPods(p layout.Paths) error {
+func (o ResetOptions) checkNoPods() error {
 	ports, err := bridge.Ports()
-	if len(ports) > 0 && peekState(p).served() {
+	if len(ports) > 0 && !o.Force && peekState(o.Paths).served() {
 		return fmt.Errorf("%d pods are running; stop them, or cut them off with --force", len(ports))
 	}
 	return err

@@ -33,7 +33,7 @@ func Within(prefixes []netip.Prefix, addr netip.Addr) bool {
 // FreeLike returns a private range of the size of another that overlaps none of those taken: that
 // range itself if it can, or else one near it. If there is none it returns that range and false.
 func FreeLike(like netip.Prefix, taken []netip.Prefix) (netip.Prefix, bool) {
-	starts := []string{"10.0.0.0", "172.16.0.0", "192.168.0.0"}
+	starts := []string{"10.244.0.0", "10.0.0.0", "172.16.0.0", "192.168.0.0"}
 	if like.Addr().Is6() {
 		starts = []string{"fd00:10:244::", "fd77::"}
 	}

@@ -150,7 +150,7 @@ func (g *gate) unary(ctx context.Context, request any, _ *grpc.UnaryServerInfo, 
 		return serve(ctx, request)
 	}
 	// A node that has lost a race for a subnet must hear that its conditions failed, and try another.
-	if txn, ok := request.(*pb.TxnRequest); ok && len(txn.Compare) > 0 && w.permitConditions(txn) == nil {
+	if txn, ok := request.(*pb.TxnRequest); ok && len(txn.Compare) > 0 && len(txn.Failure) == 0 && w.permitConditions(txn) == nil {
 		if answer, failure := serve(ctx, &pb.TxnRequest{Compare: txn.Compare}); failure == nil && !answer.(*pb.TxnResponse).Succeeded {
 			return answer, nil
 		}
