@@ -8,7 +8,7 @@ export CGO_ENABLED = 0
 # One set of flags lets builds, tests and packages share Go's cache.
 export GOFLAGS = -trimpath -buildvcs=false
 
-.PHONY: help build install dist demo test test-all test-matrix test-runtimes fuzz lint bench clean
+.PHONY: help build install dist image manifests demo test test-all test-matrix test-runtimes fuzz lint bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -22,6 +22,12 @@ install: ## Install what `make build` built, with units, man pages and completio
 
 dist: build ## Build tarballs, .deb and .rpm for ARCHS in dist/, with checksums
 	packaging/dist '$(DIST)' '$(VERSION)' $(ARCHS)
+
+image: ## Build dist/twill-image.tar for ARCHS; PUSH=NAME also pushes it under that name
+	PUSH='$(PUSH)' packaging/make-image '$(DIST)/twill-image.tar' '$(VERSION)' $(ARCHS)
+
+manifests: ## Render the plain Kubernetes manifests from the chart; needs helm
+	packaging/render manifests
 
 demo: build ## Run three nodes in namespaces; ARGS='--backend udp --keep' passes flags
 	@bin/twill demo $(ARGS)
@@ -46,7 +52,9 @@ fuzz: build ## Fuzz each parser for FUZZTIME (10s)
 
 lint: ## Run golangci-lint and go vet
 	golangci-lint run ./...
+	cd packaging && golangci-lint run ./...
 	$(GO) vet ./...
+	$(GO) vet -C packaging ./...
 
 bench: build ## Measure backends and services; set FLANNELD and FLANNEL_CNI to compare with flannel
 	@tests/run bench

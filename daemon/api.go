@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"net/netip"
 	"os"
 	"sync"
 	"syscall"
@@ -18,7 +17,7 @@ import (
 	"twill/internal/statefile"
 )
 
-// listen serves the local API and the health ports, until the returned function is called.
+// listen serves the local API and the health port, until the returned function is called.
 func (d *Daemon) listen() (stop func(), err error) {
 	var (
 		servers []*http.Server
@@ -31,28 +30,16 @@ func (d *Daemon) listen() (stop func(), err error) {
 		serving.Wait()
 	}
 	serve := func(l net.Listener, h http.Handler) {
-		s := &http.Server{Handler: h, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute}
+		s := newHTTPServer(h)
 		servers = append(servers, s)
 		serving.Go(func() { _ = s.Serve(l) }) // It ends when it is closed.
 	}
-	for _, port := range []struct {
-		flag    string
-		addr    netip.AddrPort
-		handler http.Handler
-	}{
-		{"--healthz-port", d.config.Health, d.healthHandler()},
-		{"--healthz-bind-address", d.config.ProxyHealth, d.proxyHandler()},
-		{"--metrics-bind-address", d.config.ProxyMode, d.proxyHandler()},
-	} {
-		if !port.addr.IsValid() {
-			continue
-		}
-		l, err := net.Listen("tcp", port.addr.String())
+	if d.config.Health.IsValid() {
+		l, err := net.Listen("tcp", d.config.Health.String())
 		if err != nil {
-			stop()
-			return nil, fmt.Errorf("%s: %w; stop what listens there, or choose another port", port.flag, err)
+			return nil, fmt.Errorf("--healthz-port: %w; stop what listens there, or choose another port", err)
 		}
-		serve(l, port.handler)
+		serve(l, d.healthHandler())
 	}
 	l, err := listenPrivately(d.config.Paths.RunDir, d.config.Paths.Socket())
 	if err != nil {
@@ -61,6 +48,10 @@ func (d *Daemon) listen() (stop func(), err error) {
 	}
 	serve(l, d.localHandler())
 	return stop, nil
+}
+
+func newHTTPServer(h http.Handler) *http.Server {
+	return &http.Server{Handler: h, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute}
 }
 
 // listenPrivately opens a socket that only its owner may use. It hands out the store's password.
@@ -87,7 +78,13 @@ func reply[T any](w http.ResponseWriter, status int, body T) {
 func (d *Daemon) localHandler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET "+localapi.PathStatus, func(w http.ResponseWriter, r *http.Request) { reply(w, http.StatusOK, d.status(r.Context())) })
-	mux.HandleFunc("GET "+localapi.PathStore, func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, d.storeSettings()) })
+	mux.HandleFunc("GET "+localapi.PathStore, func(w http.ResponseWriter, _ *http.Request) {
+		if d.etcd == nil {
+			reply(w, http.StatusConflict, localapi.Error{Reason: "this node's cluster keeps its state in Kubernetes; use kubectl"})
+			return
+		}
+		reply(w, http.StatusOK, d.etcd.settings())
+	})
 	mux.HandleFunc("GET "+localapi.PathNetwork, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
 		reply(w, http.StatusOK, localapi.Network{
 			Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(), DNS: s.dns.Load(),
@@ -101,11 +98,11 @@ func (d *Daemon) localHandler() http.Handler {
 		reply(w, http.StatusOK, struct{}{})
 	}))
 	mux.HandleFunc("GET "+localapi.PathPodsChanged, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
-		s.endpoints.PodsChanged()
+		s.feed.podsChanged()
 		reply(w, http.StatusOK, struct{}{})
 	}))
 	mux.HandleFunc("GET "+localapi.PathEndpoints, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
-		reply(w, http.StatusOK, s.endpoints.Current())
+		reply(w, http.StatusOK, s.feed.current())
 	}))
 	return mux
 }

@@ -9,7 +9,7 @@ import (
 )
 
 // checkCollisions refuses a network that would take the addresses of one of the node's own links.
-func checkCollisions(network subnet.Config) error {
+func checkCollisions(network subnet.Config, kubernetes bool) error {
 	all, err := listCandidates()
 	if err != nil {
 		return err
@@ -27,6 +27,9 @@ func checkCollisions(network subnet.Config) error {
 		name, flag := "pod", "--network"
 		if i >= len(network.Ranges) {
 			name, flag = "service", "--service-network"
+		}
+		if kubernetes {
+			return fmt.Errorf("the %s network %s holds the address of %s, %s; if that is not the cluster's real range, give it in the net-conf.json of twill's ConfigMap", name, p, c.link.Name, c.prefix)
 		}
 		free, _ := ipmath.FreeLike(p, taken)
 		return fmt.Errorf("the %s network %s holds the address of %s, %s; move it to a free range, for example with: twill network set %s %s",

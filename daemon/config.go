@@ -14,18 +14,21 @@ import (
 
 	"twill/daemon/internal/routing"
 	"twill/internal/firewall"
+	"twill/internal/kubeapi"
 	"twill/internal/layout"
 	"twill/internal/store"
 	"twill/subnet/etcd"
+	"twill/subnet/kube"
 )
 
 // Config is how one node runs. Start from DefaultConfig, since fields may be added.
 type Config struct {
-	NodeName string
-	Version  string
-	Log      *slog.Logger
-	Paths    layout.Paths
-	Store    store.Settings
+	NodeName   string
+	Version    string
+	Log        *slog.Logger
+	Paths      layout.Paths
+	Store      store.Settings
+	Kubernetes Kubernetes
 
 	// LeaseTTL is the life of the lease key, which is renewed RenewMargin before its end.
 	LeaseTTL, RenewMargin time.Duration
@@ -65,6 +68,10 @@ func DefaultConfig() Config {
 	return Config{
 		NodeName: strings.ToLower(host), Log: slog.New(slog.DiscardHandler), Paths: layout.Default(), Store: store.DefaultSettings(),
 		LeaseTTL: etcd.LeaseTTL, RenewMargin: time.Hour,
+		Kubernetes: Kubernetes{
+			AnnotationPrefix: kube.FlannelPrefix, NetworkFile: "/etc/kube-flannel/net-conf.json", SetCondition: true,
+			API: kubeapi.Settings{AddressFrom: []string{"/etc/kubernetes/kubelet.conf", "/var/lib/kube-proxy/kubeconfig.conf"}},
+		},
 		DNS: true, ResolvConf: layout.HostResolvConf,
 		FullyRandom: true, MarkMask: firewall.DefaultMarkMask, ConntrackPerCore: 32768,
 		Routing: routing.Settings{Engine: routing.Auto, DrainTimeout: 15 * time.Minute, ForwardRules: true},

@@ -16,11 +16,9 @@ import (
 	"time"
 
 	"twill/internal/retry"
-	"twill/internal/store"
 	"twill/internal/wake"
 	"twill/internal/watchdog"
 	"twill/subnet"
-	"twill/subnet/etcd"
 )
 
 // storePatience is how long a node waits for a silent store before it goes on from its saved state.
@@ -31,12 +29,13 @@ var errRestart = errors.New("starting afresh")
 
 // A Daemon is one node.
 type Daemon struct {
-	config   Config
-	store    *store.Store
-	registry *etcd.Registry
-	health   *health
-	started  time.Time
-	state    *state
+	config Config
+	source source
+	// etcd is the source, or nil in Kubernetes.
+	etcd    *etcdSource
+	health  *health
+	started time.Time
+	state   *state
 
 	// network holds the network config in force, and networkChanged announces another.
 	network        atomic.Pointer[subnet.Config]
@@ -50,16 +49,25 @@ func New(c Config) (*Daemon, error) {
 	if err := errors.Join(c.adoptCredential(), c.Check()); err != nil {
 		return nil, err
 	}
-	s, err := store.Open(c.Store)
+	d := &Daemon{config: c, health: newHealth(c.Log), networkChanged: wake.New()}
+	var err error
+	if c.Kubernetes.Enabled {
+		d.source, err = newKubeSource(&d.config)
+	} else {
+		d.etcd, err = newEtcdSource(&d.config, d.health)
+		d.source = d.etcd
+	}
 	if err != nil {
 		return nil, err
 	}
-	return &Daemon{config: c, store: s, registry: etcd.New(s), health: newHealth(c.Log), networkChanged: wake.New()}, nil
+	return d, nil
 }
 
 // Run runs the node until the context ends. It fails only if it cannot start.
 func (d *Daemon) Run(ctx context.Context) (err error) {
-	defer d.store.Close()
+	if d.etcd != nil {
+		defer d.etcd.store.Close()
+	}
 	if d.state, err = openState(d.config.Paths); err != nil {
 		return err
 	}
@@ -76,9 +84,9 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	defer wg.Wait()
 	wg.Go(func() { d.followNetwork(ctx) })
 	wg.Go(func() { watchdog.Systemd.Watch(ctx, d.alive) })
-	if d.store.Own {
-		wg.Go(func() { d.keepMembership(ctx) })
-	}
+	wg.Go(func() { d.source.run(ctx) })
+	wg.Go(func() { d.keepProxyPort(ctx, d.config.ProxyHealth, partProxyHealth) })
+	wg.Go(func() { d.keepProxyPort(ctx, d.config.ProxyMode, partProxyMode) })
 	select {
 	case <-ctx.Done():
 	case <-d.networkChanged:
@@ -103,12 +111,16 @@ func (d *Daemon) alive(ctx context.Context) error {
 // followNetwork keeps the network config current. The last good one stays in force when the
 // store's is invalid, missing or out of reach.
 func (d *Daemon) followNetwork(ctx context.Context) {
-	var mu sync.Mutex
-	adopt := func(text []byte) error {
-		network, err := subnet.ParseConfig(text)
+	var (
+		mu      sync.Mutex
+		invalid error
+	)
+	adopt := func(news networkNews) error {
+		network, err := subnet.ParseConfig(news.text)
 		if err != nil {
-			return fmt.Errorf("the network config is invalid: %w; correct it with `twill network set`", err)
+			return fmt.Errorf("the network config is invalid: %w; correct it %s", err, d.source.networkRemedy())
 		}
+		network.ServiceRanges = news.services
 		if old := d.network.Swap(&network); !reflect.DeepEqual(old, &network) {
 			d.networkChanged.Raise()
 		}
@@ -117,28 +129,28 @@ func (d *Daemon) followNetwork(ctx context.Context) {
 	report := func(err error) {
 		mu.Lock()
 		defer mu.Unlock()
-		if saved := d.state.get().Network; err != nil && d.network.Load() == nil && adopt(saved) == nil {
+		err = errors.Join(err, invalid)
+		if saved := d.state.get(); err != nil && d.network.Load() == nil && adopt(networkNews{saved.Network, saved.ServiceRanges}) == nil {
 			d.config.Log.Info("using the saved network config until the store has a good one")
 		}
-		if d.network.Load() == nil {
-			d.health.set(partNode, err)
-		} else {
+		if d.network.Load() != nil {
 			d.health.set(partStore, err)
+		} else if err != nil {
+			d.health.set(partNode, err)
 		}
 	}
-	silence := time.AfterFunc(storePatience, func() { report(errors.New("waiting for etcd to answer")) })
+	silence := time.AfterFunc(storePatience, func() { report(errors.New("waiting for the cluster's store to answer")) })
 	defer silence.Stop()
-	var invalid error
-	d.registry.WatchConfig(ctx, func(text []byte) {
+	d.source.watchNetwork(ctx, func(news networkNews) {
 		silence.Stop()
 		mu.Lock()
-		if invalid = adopt(text); invalid == nil {
-			d.state.update(d.health, func(s *savedState) { s.Network = bytes.Clone(text) })
+		if invalid = adopt(news); invalid == nil {
+			d.state.update(d.health, func(s *savedState) { s.Network, s.ServiceRanges = bytes.Clone(news.text), news.services })
 		}
 		mu.Unlock()
-		report(invalid)
+		report(nil)
 	}, func(err error) {
 		silence.Stop()
-		report(errors.Join(err, invalid))
+		report(err)
 	})
 }

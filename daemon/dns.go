@@ -17,7 +17,7 @@ import (
 // pod starts before it is known whether there is a server to name.
 func (s *session) keepNames(ctx context.Context, opened func()) {
 	defer opened()
-	if !s.config.DNS || s.router.Engine() == routing.Off {
+	if !s.config.DNS || s.config.Kubernetes.Enabled || s.router.Engine() == routing.Off {
 		s.health.set(partNames, statefile.Remove(s.config.Paths.ResolvConf()))
 		return
 	}

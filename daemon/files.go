@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/pkg/invoke"
+	"github.com/containernetworking/cni/pkg/version"
 
 	"twill/internal/layout"
 	"twill/internal/statefile"
@@ -40,6 +41,7 @@ func (s *session) keepFiles(ctx context.Context) {
 			if s.health.set(partFiles, err); err == nil && !written {
 				s.config.Log.Info("ready", "subnets", s.lease.Subnets(), "backend", s.network.Backend.Type, "engine", s.router.Engine(), "mtu", s.transport.MTU())
 				watchdog.Systemd.Ready()
+				s.source.ready()
 			}
 			if written = err == nil; !written {
 				s.health.changed.Lower()
@@ -63,7 +65,7 @@ func (s *session) writeFiles(ctx context.Context) ([]byte, error) {
 	if err := installPlugin(s.config.Plugin, p); err != nil {
 		return nil, err
 	}
-	list, err := conflist(ctx, p, s.config.ChainedPlugins)
+	list, err := conflist(ctx, p, s.config.ChainedPlugins, s.state.get().Inherited)
 	if err == nil {
 		_, err = statefile.Write(p.Conflist(), list, 0o644)
 	}
@@ -93,8 +95,12 @@ func installPlugin(source string, p layout.Paths) error {
 func loopbackPlugin(p layout.Paths) string { return filepath.Join(p.CNIBinDir, layout.CNILoopback) }
 
 // conflist returns the CNI network list. A runtime takes the latest of cniVersions that it knows,
-// so those are only the ones that every chained plugin speaks.
-func conflist(ctx context.Context, p layout.Paths, chained []string) ([]byte, error) {
+// so those are only the ones that every chained plugin speaks. Plugins that are asked for replace those
+// that were inherited.
+func conflist(ctx context.Context, p layout.Paths, chained []string, inherited inheritance) ([]byte, error) {
+	if len(chained) > 0 {
+		inherited = inheritance{}
+	}
 	ours, err := json.Marshal(struct {
 		Type         string          `json:"type"`
 		Capabilities map[string]bool `json:"capabilities"`
@@ -104,9 +110,13 @@ func conflist(ctx context.Context, p layout.Paths, chained []string) ([]byte, er
 		return nil, err
 	}
 	plugins, versions := []json.RawMessage{ours}, layout.CNIVersions()
-	for _, entry := range chained {
+	for _, entry := range slices.Concat(chained, inherited.Chained) {
 		name := pluginType(entry)
 		info, err := invoke.GetVersionInfo(ctx, filepath.Join(p.CNIBinDir, filepath.Base(name)), nil)
+		if err != nil && inherited.CNIVersion != "" {
+			// From a container, a plugin that needs the host's libraries cannot be asked.
+			info, err = version.PluginSupports(inherited.CNIVersion), nil
+		}
 		if err != nil {
 			return nil, fmt.Errorf("run the chained plugin %q: %w; install it in %s", name, err, p.CNIBinDir)
 		}

@@ -38,6 +38,12 @@ const (
 	partCertificate part = "certificate"
 	partEndpoints   part = "endpoints"
 	partNames       part = "names"
+	partCatalog     part = "catalog"
+	partAdoption    part = "adoption"
+	partRivals      part = "kube-proxy"
+	// These are named for their flags.
+	partProxyHealth part = "healthz-bind-address"
+	partProxyMode   part = "metrics-bind-address"
 	partRuntimes    part = "runtimes"
 )
 
@@ -98,7 +104,7 @@ func (h *health) endSession() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	maps.DeleteFunc(h.words, func(p part, word string) bool {
-		return !slices.Contains([]part{partStore, partState, partServers, partCertificate}, p) && (p != partNode || word == "")
+		return !slices.Contains([]part{partStore, partState, partServers, partCertificate, partProxyHealth, partProxyMode}, p) && (p != partNode || word == "")
 	})
 }
 

@@ -10,9 +10,7 @@ import (
 
 	"twill/internal/bridge"
 	"twill/internal/retry"
-	"twill/internal/store"
 	"twill/subnet"
-	"twill/subnet/etcd"
 )
 
 // previousLease returns what the node last held: under twill, or else under flannel.
@@ -45,7 +43,7 @@ func (s *session) keepLease(ctx, life context.Context, previous subnet.Lease, of
 	var (
 		once    sync.Once
 		offered subnet.Lease
-		holding *etcd.Holding
+		held    *holding
 	)
 	offer := func(l subnet.Lease) subnet.Lease {
 		once.Do(func() { offered = l; offers <- l })
@@ -67,7 +65,7 @@ func (s *session) keepLease(ctx, life context.Context, previous subnet.Lease, of
 		switch {
 		case ctx.Err() != nil:
 			return
-		case errors.As(err, new(store.Failure)) && (canResume || holding != nil):
+		case errors.Is(err, subnet.ErrUnreachable) && (canResume || held != nil):
 			s.health.set(partRenewal, err)
 			resume()
 			return
@@ -75,40 +73,43 @@ func (s *session) keepLease(ctx, life context.Context, previous subnet.Lease, of
 			s.health.set(partLease, err)
 			return
 		}
-		if holding == nil {
-			s.config.Log.Info("subnet held", "subnets", granted.Lease.Subnets(), "publicIP", want.Blocks[0].PublicIP)
+		if held == nil {
+			s.config.Log.Info("subnet held", "subnets", granted.lease.Subnets(), "publicIP", want.Blocks[0].PublicIP)
 		}
-		holding, want = granted, granted.Lease
-		s.state.update(s.health, func(saved *savedState) { saved.setLease(want, s.underlay, s.config.Store) })
+		held, want = &granted, granted.lease
+		s.state.update(s.health, func(saved *savedState) {
+			saved.setLease(want, s.underlay, s.config.Store)
+			saved.Kubernetes, saved.Zone = s.config.Kubernetes.Enabled, s.zone
+		})
 		if !slices.Equal(offer(want).Subnets(), want.Subnets()) {
 			s.end(fmt.Errorf("%w: the store gave the node other subnets", errRestart))
 			return
 		}
 		s.health.set(partLease, nil)
 		s.health.set(partRenewal, nil)
-		if err := holding.Hold(ctx, s.config.renewAfter()); ctx.Err() == nil {
+		if err := held.hold(ctx); ctx.Err() == nil {
 			s.health.set(partRenewal, err)
 		}
 	})
-	if holding != nil && life.Err() != nil {
+	if held != nil && held.leave != nil && life.Err() != nil {
 		leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second/2)
 		defer cancel()
-		holding.Leave(leaving)
+		held.leave(leaving)
 	}
 }
 
-func (s *session) claim(ctx context.Context, want subnet.Lease) (*etcd.Holding, error) {
+func (s *session) claim(ctx context.Context, want subnet.Lease) (holding, error) {
 	ports, err := bridge.Ports()
 	if err != nil {
-		return nil, err
+		return holding{}, err
 	}
-	return s.registry.Claim(ctx, s.network, subnet.Claim{Lease: want, InUse: len(ports) > 0}, s.config.LeaseTTL)
+	return s.source.claim(ctx, s.network, subnet.Claim{Lease: want, InUse: len(ports) > 0})
 }
 
 // fits reports whether a lease has a good subnet in each of the network's families.
 func (s *session) fits(l subnet.Lease) bool {
 	return !slices.ContainsFunc(s.network.Ranges, func(r subnet.Range) bool {
 		b, _ := l.Block(r.Family())
-		return !r.Holds(b.Subnet)
+		return !s.source.fits(r, b.Subnet)
 	})
 }

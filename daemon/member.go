@@ -10,13 +10,12 @@ import (
 
 	"twill/internal/cluster"
 	"twill/internal/pki"
-	"twill/internal/store"
 )
 
 // adoptCredential makes a node that has joined twill's own servers use them, under the name that
 // they know it by, unless it is told of another store.
 func (c *Config) adoptCredential() error {
-	if !c.UsesDefaultStore() {
+	if !c.UsesDefaultStore() || c.Kubernetes.Enabled {
 		return nil
 	}
 	credential, err := cluster.LoadCredential(c.Paths.StateDir)
@@ -30,17 +29,17 @@ func (c *Config) adoptCredential() error {
 }
 
 // keepMembership follows the servers as they come and go, and renews the node's certificate.
-func (d *Daemon) keepMembership(ctx context.Context) {
+func (e *etcdSource) keepMembership(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
-	dir := d.config.Paths.StateDir
+	dir := e.config.Paths.StateDir
 	wg.Go(func() {
-		cluster.Roster{Store: d.store}.WatchServers(ctx, func(servers []netip.Addr) {
-			if urls := cluster.StoreURLs(servers); !slices.Equal(urls, d.store.Endpoints()) {
-				d.config.Log.Info("the servers have changed", "servers", servers)
-				d.store.SetEndpoints(urls)
+		cluster.Roster{Store: e.store}.WatchServers(ctx, func(servers []netip.Addr) {
+			if urls := cluster.StoreURLs(servers); !slices.Equal(urls, e.store.Endpoints()) {
+				e.config.Log.Info("the servers have changed", "servers", servers)
+				e.store.SetEndpoints(urls)
 			}
-			d.health.set(partServers, cluster.SaveServers(dir, servers))
+			e.health.set(partServers, cluster.SaveServers(dir, servers))
 		})
 	})
 	for ctx.Err() == nil {
@@ -51,21 +50,14 @@ func (d *Daemon) keepMembership(ctx context.Context) {
 		if err == nil {
 			var renewed bool
 			if renewed, err = credential.RenewIfDue(ctx); renewed {
-				d.config.Log.Info("certificate renewed", "until", credential.Cert.NotAfter)
+				e.config.Log.Info("certificate renewed", "until", credential.Cert.NotAfter)
 			}
 			pause = max(time.Until(pki.RenewAt(credential.Cert)), time.Until(credential.Cert.NotAfter)/20)
 		}
-		d.health.set(partCertificate, err)
+		e.health.set(partCertificate, err)
 		select {
 		case <-ctx.Done():
 		case <-time.After(min(max(pause, soonest), latest)):
 		}
 	}
-}
-
-// storeSettings returns how the daemon now reaches the store.
-func (d *Daemon) storeSettings() store.Settings {
-	settings := d.config.Store
-	settings.Endpoints = d.store.Endpoints()
-	return settings
 }

@@ -73,7 +73,7 @@ func (p *peerSet) check(l subnet.Lease) error {
 		family := subnet.FamilyOf(b.Subnet.Addr())
 		r, _ := p.network.Range(family)
 		switch own, _ := p.self.Block(family); {
-		case !r.Network.Contains(b.Subnet.Addr()) || b.Subnet.Bits() <= r.Network.Bits():
+		case !r.Covers(b.Subnet):
 			return fmt.Errorf("%s is not a subnet of the network %s", b.Subnet, r.Network)
 		case b.Subnet.Overlaps(own.Subnet):
 			return fmt.Errorf("%s overlaps this node's subnet", b.Subnet)
@@ -118,7 +118,7 @@ func (s *session) watchLeases(ctx context.Context, updates chan<- subnet.Update)
 		useSaved()
 	}
 	defer time.AfterFunc(storePatience, useSaved).Stop()
-	s.registry.Watch(ctx, func(u subnet.Update) {
+	s.source.watchLeases(ctx, func(u subnet.Update) {
 		first.Do(func() {})
 		send(u)
 	}, func(err error) {

@@ -1,9 +1,14 @@
 package daemon
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"net/http"
+	"net/netip"
 	"time"
+
+	"twill/internal/retry"
 )
 
 // proxyGrace is how long services may go unprogrammed before balancers are told, as in kube-proxy.
@@ -23,29 +28,54 @@ func (d *Daemon) healthHandler() http.Handler {
 	return mux
 }
 
+// keepProxyPort serves one of kube-proxy's ports, if it is wanted, once kube-proxy has no use for it.
+func (d *Daemon) keepProxyPort(ctx context.Context, addr netip.AddrPort, p part) {
+	if !addr.IsValid() {
+		return
+	}
+	retry.Forever(ctx, func() {
+		if findRivals().kubeProxy {
+			return
+		}
+		l, err := net.Listen("tcp", addr.String())
+		if err != nil {
+			d.health.set(p, fmt.Errorf("--%s: %w; stop what listens there, or choose another port", p, err))
+			return
+		}
+		d.health.set(p, nil)
+		server := newHTTPServer(d.proxyHandler())
+		defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+		_ = server.Serve(l) // It ends when it is closed.
+	})
+}
+
 // proxyHandler serves the paths of kube-proxy that balancers and scripts ask.
 func (d *Daemon) proxyHandler() http.Handler {
 	mux := http.NewServeMux()
-	probe := func(eligible *bool) http.HandlerFunc {
+	probe := func(asksEligible bool) http.HandlerFunc {
 		return func(w http.ResponseWriter, _ *http.Request) {
 			body := struct {
 				LastUpdated  time.Time `json:"lastUpdated"`
 				CurrentTime  time.Time `json:"currentTime"`
 				Healthy      bool      `json:"healthy"`
 				NodeEligible *bool     `json:"nodeEligible,omitempty"`
-			}{CurrentTime: time.Now(), NodeEligible: eligible}
+			}{CurrentTime: time.Now()}
+			leaving := asksEligible && d.source.place().Leaving
+			if asksEligible {
+				body.NodeEligible = new(!leaving)
+			}
 			if s := d.session.Load(); s != nil {
 				body.LastUpdated = s.router.LastUpdated()
 			}
 			status := http.StatusServiceUnavailable
-			if body.Healthy = !body.LastUpdated.IsZero() && !d.health.failingFor(partServices, proxyGrace); body.Healthy {
+			if body.Healthy = !body.LastUpdated.IsZero() && !d.health.failingFor(partServices, proxyGrace); body.Healthy && !leaving {
 				status = http.StatusOK
 			}
 			reply(w, status, body)
 		}
 	}
-	mux.HandleFunc("/healthz", probe(new(true)))
-	mux.HandleFunc("/livez", probe(nil))
+	mux.HandleFunc("/healthz", probe(true))
+	mux.HandleFunc("/livez", probe(false))
 	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) {
 		if s := d.session.Load(); s != nil {
 			_, _ = fmt.Fprint(w, s.router.Engine())

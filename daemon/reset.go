@@ -113,7 +113,7 @@ func removeRoutes() error {
 
 // leave frees the node's subnet and its place among the members.
 func leave(ctx context.Context, node *state, credential *cluster.Credential, given store.Settings) error {
-	if !node.saved.served() && credential == nil {
+	if (!node.saved.served() || node.saved.Kubernetes) && credential == nil {
 		return nil
 	}
 	settings := node.saved.Store.With(given)

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -10,7 +11,6 @@ import (
 	"time"
 
 	"twill/backend"
-	"twill/daemon/internal/endpoints"
 	"twill/daemon/internal/names"
 	"twill/daemon/internal/routing"
 	"twill/internal/bridge"
@@ -34,7 +34,9 @@ type session struct {
 	transport backend.Backend
 	lease     subnet.Lease
 	router    *routing.Router
-	endpoints *endpoints.Keeper
+	feed      feed
+	rivals    rivals
+	zone      string
 	directory *names.Directory
 	// dns is nil while the node serves no names.
 	dns atomic.Pointer[localapi.DNS]
@@ -50,12 +52,16 @@ type session struct {
 // underlay is known to be sound and the subnet to be ours.
 func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 	s := &session{Daemon: d, network: network, drifted: wake.New(), directory: names.NewDirectory(network.Domain)}
-	s.endpoints = s.newKeeper()
+	s.zone = d.findZone()
+	s.feed = d.source.feed(s)
+	if err := s.checkPredecessors(); err != nil {
+		return err
+	}
 	previous := d.previousLease()
 	if s.underlay, err = d.findUnderlay(ctx, network); err != nil {
 		return err
 	}
-	if err := checkCollisions(network); err != nil {
+	if err := checkCollisions(network, d.config.Kubernetes.Enabled); err != nil {
 		return err
 	}
 	if s.transport, err = newBackend(backend.Options{Network: network, Underlay: s.underlay, Previous: previous, Log: d.config.Log}); err != nil {
@@ -106,8 +112,13 @@ func (s *session) setUp() (err error) {
 		return err
 	}
 	s.state.update(s.health, func(saved *savedState) { saved.setTunnels(s.network) })
+	settings, found, err := s.inherit()
+	if err != nil {
+		return err
+	}
 	s.router, err = routing.New(routing.Config{
-		Settings: c.Routing, Paths: c.Paths, NodeName: c.NodeName, Log: c.Log, Announce: s.directory.Set,
+		Found: found, KubeProxyRuns: s.rivals.kubeProxy, Inherited: s.state.get().Inherited.Engine, Warn: s.feed.warn,
+		Settings: settings, Paths: c.Paths, NodeName: c.NodeName, Log: c.Log, Announce: s.directory.Set,
 		Firewall: firewall.Config{
 			Networks: s.network.Networks(), Subnets: s.lease.Subnets(), ServiceNetworks: s.network.ServiceNetworks(),
 			MTU: s.transport.MTU(), Marks: marks, Masquerade: c.Masquerade, MasqueradeExcept: c.MasqueradeExcept, FullyRandom: c.FullyRandom,
@@ -117,17 +128,29 @@ func (s *session) setUp() (err error) {
 	return err
 }
 
-// watchPremises ends the session when the network config or the underlay changes, and passes
-// other kernel events on to the loops.
+// findZone returns the zone that the flags give, or else the cluster.
+func (d *Daemon) findZone() string {
+	if place := d.source.place(); place.Known || !d.config.Kubernetes.Enabled {
+		return cmp.Or(d.config.Routing.Zone, place.Zone)
+	}
+	return cmp.Or(d.config.Routing.Zone, d.state.get().Zone)
+}
+
+// watchPremises ends the session when the network config, the underlay, the zone or the programs
+// that run beside twill change, and passes other kernel events on to the loops.
 func (s *session) watchPremises(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	events := wake.New()
 	wg.Go(func() {
-		retry.Forever(ctx, func() { s.health.set(partEvents, kernel.WatchChanges(ctx, events.Raise, s.endpoints.PodsChanged)) })
+		retry.Forever(ctx, func() { s.health.set(partEvents, kernel.WatchChanges(ctx, events.Raise, s.feed.podsChanged)) })
 	})
-	ticker := time.NewTicker(resyncInterval)
+	ticker, looks := time.NewTicker(resyncInterval), time.NewTicker(resyncInterval)
 	defer ticker.Stop()
+	defer looks.Stop()
+	if s.rivals.kubeProxy && s.config.Routing.Engine != routing.Off {
+		looks.Reset(rivalInterval)
+	}
 	for {
 		select {
 		case <-ctx.Done():
@@ -135,6 +158,11 @@ func (s *session) watchPremises(ctx context.Context) {
 		case <-s.networkChanged:
 			if !reflect.DeepEqual(*s.Daemon.network.Load(), s.network) {
 				s.end(fmt.Errorf("%w: the network config changed", errRestart))
+			}
+			continue
+		case <-looks.C:
+			if findRivals() != s.rivals || s.findZone() != s.zone {
+				s.end(fmt.Errorf("%w: the zone changed, or flanneld or kube-proxy started or stopped", errRestart))
 			}
 			continue
 		case <-events:

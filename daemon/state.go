@@ -30,11 +30,16 @@ var savedFormat = statefile.Format[savedState]{Version: 1}
 
 // savedState is what a node needs to come up while the store is down, and to be reset.
 type savedState struct {
-	Network json.RawMessage `json:"network,omitempty"`
-	Lease   subnet.Lease    `json:"lease"`
-	Peers   []subnet.Lease  `json:"peers,omitempty"`
-	Uplinks []netip.Addr    `json:"uplinks,omitempty"`
-	Tunnels []string        `json:"tunnels,omitempty"`
+	Network       json.RawMessage `json:"network,omitempty"`
+	ServiceRanges []netip.Prefix  `json:"serviceRanges,omitempty"`
+	// Kubernetes says that the lease came from there, and Zone is what the Node had.
+	Kubernetes bool           `json:"kubernetes,omitempty"`
+	Zone       string         `json:"zone,omitempty"`
+	Inherited  inheritance    `json:"inherited,omitzero"`
+	Lease      subnet.Lease   `json:"lease"`
+	Peers      []subnet.Lease `json:"peers,omitempty"`
+	Uplinks    []netip.Addr   `json:"uplinks,omitempty"`
+	Tunnels    []string       `json:"tunnels,omitempty"`
 	// Files is what was put in the folders of particular runtimes.
 	Files []string `json:"files,omitempty"`
 	// Store has no password.

@@ -17,7 +17,6 @@ import (
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/statefile"
-	"twill/internal/store"
 	"twill/subnet"
 )
 
@@ -76,9 +75,24 @@ func (all candidates) toward(dst netip.Addr) *candidate {
 	return source
 }
 
-// findUnderlay chooses the uplinks of a node that may have had some.
+// findUnderlay chooses the uplinks: as the flags say, or the cluster, or else those that the node had.
 func (d *Daemon) findUnderlay(ctx context.Context, network subnet.Config) (backend.Underlay, error) {
-	return d.config.underlay(network, d.state.get().Uplinks, func() []netip.Addr { return storeAddrs(ctx, d.storeSettings()) })
+	c, saved, place := d.config, d.state.get(), d.source.place()
+	if c.Kubernetes.Enabled && !place.Known {
+		for _, b := range saved.Lease.Blocks {
+			if !slices.Contains(saved.Uplinks, b.PublicIP) {
+				place.PublicIPs = append(place.PublicIPs, b.PublicIP)
+			}
+		}
+	}
+	for _, addr := range place.PublicIPs {
+		if addr.Is4() {
+			c.PublicIP = addr
+		} else {
+			c.PublicIPv6 = addr
+		}
+	}
+	return c.underlay(network, append(place.Uplinks, saved.Uplinks), func() []netip.Addr { return d.source.addrs(ctx) })
 }
 
 // Fits returns why the machine could not be a node of a network, or nil.
@@ -93,7 +107,7 @@ func (c *Config) Address(servers ...netip.Addr) (netip.Addr, error) {
 	var errs []error
 	for _, family := range append(servers, netip.IPv4Unspecified(), netip.IPv6Unspecified()) {
 		network := subnet.Config{Ranges: []subnet.Range{{Network: ipmath.Default(family)}}}
-		underlay, err := c.underlay(network, peekState(c.Paths).Uplinks, func() []netip.Addr { return servers })
+		underlay, err := c.underlay(network, [][]netip.Addr{peekState(c.Paths).Uplinks}, func() []netip.Addr { return servers })
 		if errs = append(errs, err); err == nil {
 			return underlay[subnet.FamilyOf(family)].PublicIP, nil
 		}
@@ -102,11 +116,17 @@ func (c *Config) Address(servers ...netip.Addr) (netip.Addr, error) {
 }
 
 // underlay chooses the uplink of each family. One interface serves both, unless a public address
-// says otherwise.
-func (c *Config) underlay(network subnet.Config, had []netip.Addr, store func() []netip.Addr) (backend.Underlay, error) {
+// says otherwise. Of the groups of preferred addresses, the first that the node has counts.
+func (c *Config) underlay(network subnet.Config, preferred [][]netip.Addr, store func() []netip.Addr) (backend.Underlay, error) {
 	all, err := listCandidates()
 	if err != nil {
 		return nil, err
+	}
+	var had []netip.Addr
+	for _, had = range preferred {
+		if all.with(had...) != nil {
+			break
+		}
 	}
 	chosen, err := c.chooseUplink(all, network.Ranges[0], had, store)
 	if err != nil {
@@ -207,16 +227,12 @@ func (c *Config) namedUplink(all candidates) (choice, error) {
 	return choice{}, fmt.Errorf("no interface with an address matches --iface, --iface-regex or --iface-can-reach; this node has %v", have)
 }
 
-func storeAddrs(ctx context.Context, settings store.Settings) (addrs []netip.Addr) {
+func lookUp(ctx context.Context, host string) []netip.Addr {
 	ctx, cancel := context.WithTimeout(ctx, storePatience)
 	defer cancel()
-	hosts, _ := settings.Hosts() // New has checked them.
-	for _, hostPort := range hosts {
-		host, _, _ := net.SplitHostPort(hostPort)
-		found, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // The store's client reports a failure.
-		for _, addr := range found {
-			addrs = append(addrs, addr.Unmap())
-		}
+	addrs, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // The source's client reports a failure.
+	for i, addr := range addrs {
+		addrs[i] = addr.Unmap()
 	}
 	return addrs
 }

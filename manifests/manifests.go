@@ -1,4 +1,4 @@
-// Package manifests holds the files that twill installs by itself.
+// Package manifests holds the files that install twill.
 package manifests
 
 import "embed"
@@ -7,3 +7,8 @@ import "embed"
 //
 //go:embed *.service
 var Files embed.FS
+
+// Kubernetes is the manifest for `kubectl apply`.
+//
+//go:embed twill.yaml
+var Kubernetes string

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -23,9 +22,9 @@ type config struct {
 	layout.PluginDirs
 
 	RuntimeConfig struct {
-		IPs          []string      `json:"ips"`
-		MAC          string        `json:"mac"`
-		PortMappings []portMapping `json:"portMappings"`
+		IPs          []string           `json:"ips"`
+		MAC          string             `json:"mac"`
+		PortMappings []pods.PortMapping `json:"portMappings"`
 	} `json:"runtimeConfig"`
 	Args struct {
 		CNI struct {
@@ -36,13 +35,6 @@ type config struct {
 	} `json:"args"`
 	// Attachments is the name that the first runtimes with GC gave ValidAttachments.
 	Attachments []types.GCAttachment `json:"cni.dev/attachments"`
-}
-
-type portMapping struct {
-	HostPort      int    `json:"hostPort"`
-	ContainerPort int    `json:"containerPort"`
-	Protocol      string `json:"protocol"`
-	HostIP        string `json:"hostIP"`
 }
 
 func parseConfig(data []byte) (*config, error) {
@@ -78,7 +70,7 @@ func (c *config) request(cniArgs string) (r request, err error) {
 		key, value, _ := strings.Cut(pair, "=")
 		env[key] = value
 	}
-	r.name, r.labels = describe(env)
+	r.name, r.labels = pods.Describe(env)
 	for _, label := range c.Args.CNI.Labels {
 		r.labels[label.Key] = label.Value
 	}
@@ -100,49 +92,11 @@ func (c *config) request(cniArgs string) (r request, err error) {
 		if m.HostPort == 0 {
 			continue
 		}
-		port, err := m.parse()
+		port, err := m.Parse()
 		if err != nil {
 			return r, fmt.Errorf("host port %d: %w", m.HostPort, err)
 		}
 		r.hostPorts = append(r.hostPorts, port)
 	}
 	return r, nil
-}
-
-// describe returns the name and labels that each runtime has its own way to pass.
-func describe(env map[string]string) (name string, labels map[string]string) {
-	labels = map[string]string{}
-	for arg, label := range map[string]string{"NOMAD_JOB_ID": "nomad.job", "NOMAD_GROUP_NAME": "nomad.group", "NOMAD_NAMESPACE": "nomad.namespace"} {
-		if env[arg] != "" {
-			labels[label] = env[arg]
-		}
-	}
-	for pair := range strings.SplitSeq(env["TWILL_LABELS"], ",") {
-		if key, value, _ := strings.Cut(pair, "="); key != "" {
-			labels[key] = value
-		}
-	}
-	switch name, namespace := env["K8S_POD_NAME"], env["K8S_POD_NAMESPACE"]; {
-	case env["NOMAD_JOB_ID"] != "":
-		return env["NOMAD_JOB_ID"] + "." + env["NOMAD_GROUP_NAME"], labels
-	case namespace != "" && namespace != name: // podman gives the container's name as both.
-		return namespace + "/" + name, labels
-	default:
-		return cmp.Or(name, env["NERDCTL_CNI_DHCP_HOSTNAME"]), labels
-	}
-}
-
-func (m portMapping) parse() (port pods.HostPort, err error) {
-	if min(m.HostPort, m.ContainerPort) < 1 || max(m.HostPort, m.ContainerPort) > math.MaxUint16 {
-		return port, fmt.Errorf("it and its container port, %d, must be from 1 to 65535", m.ContainerPort)
-	}
-	port.Port, port.PodPort = uint16(m.HostPort), uint16(m.ContainerPort)
-	if m.HostIP != "" {
-		addr, err := netip.ParseAddr(m.HostIP)
-		if err != nil || addr.Zone() != "" {
-			return port, fmt.Errorf("hostIP %q is not an IP address", m.HostIP)
-		}
-		port.HostIP = addr.Unmap()
-	}
-	return port, port.Protocol.UnmarshalText([]byte(cmp.Or(m.Protocol, "tcp")))
 }

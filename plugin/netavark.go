@@ -13,6 +13,7 @@ import (
 
 	"twill/internal/layout"
 	"twill/internal/localapi"
+	"twill/internal/pods"
 	"twill/subnet"
 )
 
@@ -45,7 +46,9 @@ func (n *netavarkCall) cni(netns string) (*config, *skel.CmdArgs) {
 	for _, p := range n.Ports {
 		for protocol := range strings.SplitSeq(p.Protocol, ",") {
 			for i := range max(int(p.Range), 1) {
-				c.RuntimeConfig.PortMappings = append(c.RuntimeConfig.PortMappings, portMapping{int(p.HostPort) + i, int(p.ContainerPort) + i, protocol, p.HostIP})
+				c.RuntimeConfig.PortMappings = append(c.RuntimeConfig.PortMappings, pods.PortMapping{
+					HostPort: int(p.HostPort) + i, ContainerPort: int(p.ContainerPort) + i, Protocol: protocol, HostIP: p.HostIP,
+				})
 			}
 		}
 	}

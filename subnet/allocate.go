@@ -8,6 +8,11 @@ import (
 	"twill/internal/ipmath"
 )
 
+// Covers reports whether a prefix is a part of the network, of any size.
+func (r Range) Covers(p netip.Prefix) bool {
+	return r.Network.Contains(p.Addr()) && p.Bits() > r.Network.Bits()
+}
+
 // Holds reports whether the range may give a node this subnet.
 func (r Range) Holds(subnet netip.Prefix) bool {
 	return subnet.Bits() == r.First.Bits() && subnet == subnet.Masked() && r.Network.Contains(subnet.Addr()) &&

@@ -1,6 +1,9 @@
 package subnet
 
-import "net/netip"
+import (
+	"net/netip"
+	"slices"
+)
 
 // BackendType names a node-to-node transport, spelled as flannel spells it.
 type BackendType string
@@ -18,6 +21,8 @@ type Config struct {
 	// Ranges holds one entry for each enabled address family, IPv4 first.
 	Ranges  []Range
 	Backend BackendConfig
+	// ServiceRanges, if set, holds every range of cluster IPs, in place of the one that each of Ranges has.
+	ServiceRanges []netip.Prefix
 	// Domain ends the names of the services. It is in lower case, without a final dot.
 	Domain string
 }
@@ -70,8 +75,14 @@ func (c Config) Networks() []netip.Prefix {
 	return networks
 }
 
-// ServiceNetworks returns the service network of each family that has one.
+// ServiceNetworks returns the ranges of cluster IPs in the enabled families.
 func (c Config) ServiceNetworks() []netip.Prefix {
+	if len(c.ServiceRanges) > 0 {
+		return slices.DeleteFunc(slices.Clone(c.ServiceRanges), func(p netip.Prefix) bool {
+			_, enabled := c.Range(FamilyOf(p.Addr()))
+			return !enabled
+		})
+	}
 	var networks []netip.Prefix
 	for _, r := range c.Ranges {
 		if r.Services.IsValid() {

@@ -14,6 +14,29 @@ var ErrLost = errors.New("this node no longer owns its subnet")
 // ErrFull reports that every subnet of the network is taken.
 var ErrFull = errors.New("the network has no free subnet")
 
+// ErrUnreachable reports a request that the store did not serve, as opposed to an unwelcome answer.
+var ErrUnreachable = errors.New("the store cannot be reached")
+
+// Unreachable makes an error an ErrUnreachable, and keeps its text.
+func Unreachable(err error) error { return unreachable{err} }
+
+type unreachable struct{ error }
+
+func (u unreachable) Unwrap() []error { return []error{u.error, ErrUnreachable} }
+
+// A Place is what a cluster knows of a node that the node may not know itself.
+type Place struct {
+	// Known says that the cluster has spoken.
+	Known bool
+	Zone  string
+	// Uplinks holds groups of addresses. The first group of which the node has one names its uplink.
+	Uplinks [][]netip.Addr
+	// PublicIPs is what peers are told in place of the uplink's addresses.
+	PublicIPs []netip.Addr
+	// Leaving says that balancers should stop sending to the node.
+	Leaving bool
+}
+
 // NodeID is a node's identity. It is random, lives in the node's state directory, and outlasts
 // changes of address and host name.
 type NodeID string

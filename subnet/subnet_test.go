@@ -19,7 +19,7 @@ func TestParseConfig(t *testing.T) {
 		`{"Network":"10.0.0.0/8","SubnetLen":20,"SubnetMin":"10.0.0.0","SubnetMax":"10.9.16.0","Backend":{"Type":"host-gw"}}`: "{[{10.0.0.0/8 10.0.0.0/20 10.9.16.0/20 invalid Prefix}] {host-gw 0 0 0 false false false}}",
 		`{"EnableIPv4":false,"EnableIPv6":true,"IPv6Network":"fd00::/56","IPv6ServiceNetwork":"fd01::/112"}`:                  "{[{fd00::/56 fd00:0:0:1::/64 fd00:0:0:ff::/64 fd01::/112}] {udp 8285 0 0 false false false}}",
 	} {
-		if got, err := ParseConfig([]byte(text)); err != nil || fmt.Sprint(got) != want {
+		if got, err := ParseConfig([]byte(text)); err != nil || fmt.Sprintf("{%v %v}", got.Ranges, got.Backend) != want {
 			t.Errorf("ParseConfig(%s) = %v, %v; want %s", text, got, err, want)
 		}
 	}

@@ -64,5 +64,6 @@ func setFromNode(flags *pflag.FlagSet, name string, node *yaml.Node) error {
 			return err
 		}
 	}
+	flag.Changed = true
 	return nil
 }

@@ -1,10 +1,10 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"twill/daemon"
+	"twill/internal/kubeapi"
 )
 
 // daemonFlags is the daemon's config, with the flags that do not map to one field of it.
@@ -26,7 +27,6 @@ type daemonFlags struct {
 	noFullyRandom bool
 	healthIP      netip.Addr
 	healthPort    uint16
-	kubernetes    bool
 	printVersion  bool
 }
 
@@ -62,6 +62,7 @@ func newDaemonCommand() *cobra.Command {
 	cmd.Flags().SortFlags = false
 	f.addNodeFlags(cmd.Flags())
 	f.addServiceFlags(cmd.Flags())
+	f.addKubernetesFlags(cmd.Flags())
 	f.addFlannelOnlyFlags(cmd.Flags())
 	return cmd
 }
@@ -108,15 +109,50 @@ func (f *daemonFlags) addServiceFlags(flags *pflag.FlagSet) {
 	flags.Var(textValue(&f.ProxyMode, "ip:port"), "metrics-bind-address", "where to serve kube-proxy's /proxyMode, as a rule 127.0.0.1:10249")
 }
 
+func (f *daemonFlags) addKubernetesFlags(flags *pflag.FlagSet) {
+	k := &f.Kubernetes
+	flags.BoolVar(&k.Enabled, "kube-subnet-mgr", false, "take subnets and services from Kubernetes, and not from etcd")
+	addKubeAPIFlags(flags, &k.API)
+	flags.StringSliceVar(&k.API.AddressFrom, "kube-api-url-from", k.API.AddressFrom, "kubeconfig `files` to take the API server's address from")
+	flags.StringVar(&k.AnnotationPrefix, "kube-annotation-prefix", k.AnnotationPrefix, "`prefix` of the Nodes' annotations")
+	flags.StringVar(&k.NetworkFile, "net-config-path", k.NetworkFile, "`file` of the network config; what it lacks is found in the cluster")
+	flags.BoolVar(&k.SetCondition, "set-node-network-unavailable", k.SetCondition, "clear the Node's NetworkUnavailable condition once it is ready")
+	flags.Var(textValue(&k.Scheduler, "name"), "default-scheduler", "scheduler of a Service that has no twill/scheduler annotation")
+	flags.Func("external-ip-ranges", "`cidrs` outside which a Service's externalIPs are not served, or none", func(text string) error {
+		if k.LimitExternal = true; text == "none" {
+			return nil
+		}
+		return listOf(&k.ExternalRanges, "", parsePrefix).Set(text)
+	})
+}
+
+func addKubeAPIFlags(flags *pflag.FlagSet, s *kubeapi.Settings) {
+	flags.StringVar(&s.URL, "kube-api-url", "", "`URL` of the API server")
+	flags.StringVar(&s.Kubeconfig, "kubeconfig-file", "", "kubeconfig `file`, in place of the pod's service account")
+}
+
+// useKubernetesDefaults takes flanneld's name for the node, and kube-proxy's ports.
+func (f *daemonFlags) useKubernetesDefaults(flags *pflag.FlagSet) {
+	if name := os.Getenv("NODE_NAME"); name != "" && !flags.Changed("node-name") {
+		f.NodeName = name
+	}
+	if f.Routing.Engine == "off" {
+		return
+	}
+	if !flags.Changed("healthz-bind-address") {
+		f.ProxyHealth = netip.MustParseAddrPort("0.0.0.0:10256")
+	}
+	if !flags.Changed("metrics-bind-address") {
+		f.ProxyMode = netip.MustParseAddrPort("127.0.0.1:10249")
+	}
+}
+
 // addFlannelOnlyFlags lets flanneld's command line start twill. They are left out of the help.
 func (f *daemonFlags) addFlannelOnlyFlags(flags *pflag.FlagSet) {
 	theirs := pflag.NewFlagSet("flanneld", pflag.ContinueOnError)
 	theirs.BoolVar(&f.printVersion, "version", false, "")
-	theirs.BoolVar(&f.kubernetes, "kube-subnet-mgr", false, "")
-	for _, name := range []string{"ip-blackhole-route", "set-node-network-unavailable"} {
-		theirs.Bool(name, false, "")
-	}
-	for _, name := range []string{"iptables-resync", "kube-api-url", "kubeconfig-file", "kube-annotation-prefix", "net-config-path", "v", "vmodule", "log_backtrace_at"} {
+	theirs.Bool("ip-blackhole-route", false, "")
+	for _, name := range []string{"iptables-resync", "v", "vmodule", "log_backtrace_at"} {
 		theirs.String(name, "", "")
 	}
 	theirs.VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
@@ -133,8 +169,8 @@ func (f *daemonFlags) complete(flags *pflag.FlagSet) error {
 			return err
 		}
 	}
-	if f.kubernetes {
-		return errors.New("--kube-subnet-mgr: this release keeps its state in etcd only; give --etcd-endpoints")
+	if f.Kubernetes.Enabled {
+		f.useKubernetesDefaults(flags)
 	}
 	f.Version, f.FullyRandom, f.RenewMargin = version(), !f.noFullyRandom, time.Duration(f.marginMinutes)*time.Minute
 	if f.healthPort != 0 {

@@ -59,7 +59,6 @@ func TestBadConfigFile(t *testing.T) {
 		"zone: {a: b}\n":                "want a value",
 		"zone:\n":                       "want a value",
 		"- zone\n":                      "want one document",
-		"kube-subnet-mgr: true\n":       "etcd only",
 	} {
 		if _, err := daemonSettings(t, file); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("with %q: %v, want %q", file, err, want)

@@ -79,6 +79,21 @@ func printTable(w io.Writer, rows [][]string) error {
 	return table.Flush()
 }
 
+// wrapped breaks a text into lines of at most 80 columns, the first after a lead and the others below it.
+func wrapped(lead, text string) string {
+	const columns = 80
+	lines, line := "", lead
+	for i, word := range strings.Fields(text) {
+		if word = printable(word); i > 0 && len(line)+1+len(word) > columns {
+			lines, line = lines+line+"\n", strings.Repeat(" ", len(lead))
+		} else if i > 0 {
+			line += " "
+		}
+		line += word
+	}
+	return lines + line + "\n"
+}
+
 // printable quotes text that a terminal would act on, since names come from users and the store.
 func printable(text string) string {
 	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {

@@ -18,7 +18,7 @@ func newRoot() *cobra.Command {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Set up a machine", []*cobra.Command{newDemoCommand(), newInitCommand(), newJoinCommand(), newResetCommand(), newDaemonCommand(), newServerCommand()}},
+		{"Set up a machine", []*cobra.Command{newDemoCommand(), newInitCommand(), newJoinCommand(), newMigrateCommand(), newResetCommand(), newDaemonCommand(), newServerCommand()}},
 		{"Run pods and services", []*cobra.Command{newServiceCommand(), newApplyCommand(), newRunCommand(), newPodsCommand()}},
 		{"See and explain", []*cobra.Command{newStatusCommand()}},
 		{"Manage the cluster", []*cobra.Command{newNodeCommand(), newTokenCommand(), newNetworkCommand(), newBackupCommand(), newRestoreCommand()}},
@@ -29,6 +29,6 @@ func newRoot() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	root.AddCommand(newVersionCommand(), newManualCommand())
+	root.AddCommand(newVersionCommand(), newManualCommand(), newIdleCommand())
 	return root
 }

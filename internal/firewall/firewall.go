@@ -224,12 +224,6 @@ func (f *Firewall) Verify() error {
 	return nil
 }
 
-// HasEngine reports whether the kernel holds the table of the engine with a name.
-func (f *Firewall) HasEngine(name string) bool {
-	present, _ := ourTables(f.conn) // If this fails, so will the Sync that follows.
-	return present[sharedTable+"-"+name] != nil
-}
-
 func ourTables(conn *nftables.Conn) (map[string]*nftables.Table, error) {
 	all, err := conn.ListTablesOfFamily(nftables.TableFamilyINet)
 	if err != nil {

@@ -91,12 +91,6 @@ func (f *Firewall) InputDropped() string {
 	return ""
 }
 
-// HasKubeProxy reports whether kube-proxy's nftables or iptables-nft rules are in the kernel.
-func (f *Firewall) HasKubeProxy() bool {
-	chains, _ := f.conn.ListChains() // If this fails, so will the Sync that follows.
-	return slices.ContainsFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name == "kube-proxy" || c.Name == "KUBE-SERVICES" })
-}
-
 func drops(c *nftables.Chain) bool { return c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop }
 
 func (f *Firewall) foreignChains(hook *nftables.ChainHook) ([]*nftables.Chain, error) {

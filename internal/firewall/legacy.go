@@ -27,8 +27,7 @@ type legacyFamily struct {
 func (f *Firewall) legacyFamilies() []legacyFamily {
 	var families []legacyFamily
 	for _, name := range []string{"ip", "ip6"} {
-		tables, _ := os.ReadFile("/proc/thread-self/net/" + name + "_tables_names") // Absent without the module.
-		if !slices.Contains(strings.Fields(string(tables)), "filter") {
+		if !slices.Contains(legacyTableNames(name), "filter") {
 			continue
 		}
 		l := legacyFamily{program: name + "tables-legacy"}
@@ -42,14 +41,27 @@ func (f *Firewall) legacyFamilies() []legacyFamily {
 	return families
 }
 
-func (l legacyFamily) run(args ...string) ([]byte, error) {
+func legacyTableNames(family string) []string {
+	tables, _ := os.ReadFile("/proc/thread-self/net/" + family + "_tables_names") // Absent without the module.
+	return strings.Fields(string(tables))
+}
+
+func (l legacyFamily) run(args ...string) ([]byte, error) { return l.feed("", "", args...) }
+
+func (l legacyFamily) restore(script string) error {
+	_, err := l.feed(script, "-restore", "--noflush")
+	return err
+}
+
+// feed runs the family's program, or the one whose name has a suffix.
+func (l legacyFamily) feed(input, suffix string, args ...string) ([]byte, error) {
 	args = append([]string{"--wait", "5"}, args...)
-	out, err := kernel.RunProgram(l.program, args...)
+	out, err := kernel.FeedProgram(input, l.program+suffix, args...)
 	if errors.Is(err, exec.ErrNotFound) {
 		// Before iptables 1.8 there is only the one program.
 		plain := strings.TrimSuffix(l.program, "-legacy")
 		if version, failure := kernel.RunProgram(plain, "--version"); failure == nil && !strings.Contains(string(version), "nf_tables") {
-			return kernel.RunProgram(plain, args...)
+			return kernel.FeedProgram(input, plain+suffix, args...)
 		}
 	}
 	return out, err

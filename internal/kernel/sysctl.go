@@ -1,10 +1,12 @@
 package kernel
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 // A Sysctl is the path of a numeric kernel setting below /proc/sys. It has slashes, since an
@@ -30,7 +32,12 @@ func (s Sysctl) Set(value int) (changed bool, err error) {
 	if err != nil || have == value {
 		return false, err
 	}
-	if err := os.WriteFile("/proc/sys/"+string(s), []byte(strconv.Itoa(value)), 0); err != nil {
+	path, text := "/proc/sys/"+string(s), []byte(strconv.Itoa(value))
+	// A container's own is read-only.
+	if err = os.WriteFile(path, text, 0); errors.Is(err, syscall.EROFS) && os.WriteFile(hostRoot+path, text, 0) == nil {
+		err = nil
+	}
+	if err != nil {
 		return false, fmt.Errorf("%w; on the host, run: sysctl -w %s=%d", err, s, value)
 	}
 	return true, nil

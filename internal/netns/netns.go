@@ -32,6 +32,12 @@ func New() (*Namespace, error) {
 	return n, nil
 }
 
+// Of returns the namespace of a process.
+func Of(pid int) (*Namespace, error) {
+	file, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
+	return &Namespace{file}, err
+}
+
 // Path returns the name by which other processes can open the namespace.
 func (n *Namespace) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), n.Fd()) }
 

@@ -5,7 +5,6 @@ package podrun
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -93,15 +92,10 @@ func loadList(paths layout.Paths, labels map[string]string) (*libcni.NetworkConf
 }
 
 func (s Spec) runtimeConf(namespace string) *libcni.RuntimeConf {
-	var mappings []json.RawMessage
-	for _, p := range s.HostPorts {
-		hostIP, _ := p.HostIP.MarshalText() // It never fails, and gives "" for none.
-		mappings = append(mappings, fmt.Appendf(nil, `{"hostPort":%d,"containerPort":%d,"protocol":%q,"hostIP":%q}`, p.Port, p.PodPort, p.Protocol, hostIP))
-	}
 	return &libcni.RuntimeConf{
 		ContainerID: idPrefix + strings.ToLower(rand.Text()), NetNS: namespace, IfName: "eth0",
 		Args:           [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_NAME", s.Name}},
-		CapabilityArgs: map[string]any{"ips": s.Addrs, "portMappings": mappings},
+		CapabilityArgs: map[string]any{"ips": s.Addrs, "portMappings": pods.Mappings(s.HostPorts)},
 	}
 }
 

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/containernetworking/plugins/plugins/ipam/host-local/backend/disk"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"twill/internal/bridge"
 	"twill/internal/kernel"
@@ -56,6 +58,14 @@ func (b *Book) Add(r Record) error {
 		}
 	}
 	return nil
+}
+
+// Adopt records a pod that another plugin made. Its link answers to our name for it from now on.
+func (b *Book) Adopt(r Record, link netlink.Link) error {
+	if err := netlink.LinkAddAltName(link, r.Veth()); err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("name %s: %w", link.Attrs().Name, err)
+	}
+	return recordFormat.Save(recordPath(b.paths, r.Veth()), r)
 }
 
 // Remove deletes whatever exists of an attachment: veth, addresses and record. It also frees the

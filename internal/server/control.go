@@ -15,7 +15,7 @@ import (
 	"golang.org/x/net/netutil"
 
 	"twill/internal/cluster"
-	"twill/internal/store"
+	"twill/subnet"
 )
 
 const (
@@ -100,7 +100,7 @@ func handle[Request, Answer any](serve func(*http.Request, Request) (Answer, err
 		status := http.StatusForbidden
 		if own, ok := errors.AsType[statusError](err); ok {
 			status = own.status
-		} else if errors.As(err, new(store.Failure)) {
+		} else if errors.Is(err, subnet.ErrUnreachable) {
 			status = http.StatusServiceUnavailable
 		}
 		answer(w, status, cluster.Refusal{Reason: err.Error()})

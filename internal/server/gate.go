@@ -22,7 +22,7 @@ import (
 
 	"twill/internal/cluster"
 	"twill/internal/retry"
-	"twill/internal/store"
+	"twill/subnet"
 )
 
 // A gate serves etcd's API to members, and cuts them off when they cease to be.
@@ -131,7 +131,7 @@ func refuse(err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case errors.As(err, new(store.Failure)) || errors.Is(err, context.Canceled):
+	case errors.Is(err, subnet.ErrUnreachable) || errors.Is(err, context.Canceled):
 		return status.Error(codes.Unavailable, err.Error())
 	}
 	return status.Error(codes.PermissionDenied, err.Error())

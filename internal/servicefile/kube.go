@@ -11,7 +11,6 @@ import (
 
 // The labels that bear on routing.
 const (
-	labelProxyName   = "service.kubernetes.io/service-proxy-name"
 	labelHeadless    = "service.kubernetes.io/headless"
 	labelServiceName = "kubernetes.io/service-name"
 )
@@ -134,7 +133,7 @@ func (s *Set) addKubeService(d *decoder, p place) error {
 }
 
 func (k *kubeService) unrouted() string {
-	switch _, another := k.Metadata.Labels[labelProxyName]; {
+	switch _, another := k.Metadata.Labels[svc.ProxyNameLabel]; {
 	case another:
 		return "its label gives it to another proxy"
 	case k.Spec.Type == "ExternalName":

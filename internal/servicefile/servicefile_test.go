@@ -109,7 +109,7 @@ func TestNotes(t *testing.T) {
 		"spec.selector: has no effect": service,
 		"headless":                     strings.Replace(service, "type: LoadBalancer", "clusterIP: None", 1) + "---\n" + endpointSlice,
 		"ExternalName":                 strings.Replace(service, "LoadBalancer", "ExternalName", 1),
-		"another proxy":                strings.Replace(service, "annotations: {a", "labels: {"+labelProxyName, 1),
+		"another proxy":                strings.Replace(service, "annotations: {a", "labels: {"+svc.ProxyNameLabel, 1),
 	} {
 		if s, err := read(text); err != nil || len(s.Notes) != 1 || !strings.Contains(s.Notes[0], want) {
 			t.Errorf("got %+v, %v; want a note with %q", s, err, want)

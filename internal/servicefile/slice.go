@@ -94,23 +94,11 @@ func (s *Set) join(sl slice) error {
 		}
 		e := svc.Endpoint{Addr: addr, Ports: ports, Node: k.NodeName, Zone: k.Zone, ForNodes: names(k.Hints.ForNodes), ForZones: names(k.Hints.ForZones)}
 		if !s.origins[i].publishUnready {
-			e.State = k.state()
+			e.State = svc.StateOf(k.Conditions.Ready, k.Conditions.Serving, k.Conditions.Terminating)
 		}
 		s.Drafts[i].Service.Endpoints, s.origins[i].endpoints = append(s.Drafts[i].Service.Endpoints, e), append(s.origins[i].endpoints, at)
 	}
 	return nil
-}
-
-func (k *kubeEndpoint) state() svc.State {
-	switch c := k.Conditions; {
-	case c.Ready == nil || *c.Ready:
-		return svc.Ready
-	case c.Serving != nil && !*c.Serving:
-		return svc.Unready
-	case c.Terminating:
-		return svc.Terminating
-	}
-	return svc.Draining
 }
 
 func names(hints []kubeHint) (all []string) {

@@ -6,19 +6,17 @@ import (
 	"fmt"
 	"strings"
 
+	"twill/subnet"
+
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
 
-// A Failure is a request that the store did not serve, as opposed to an unwelcome answer.
-type Failure struct{ error }
-
-func (f Failure) Unwrap() error { return f.error }
-
-// Explain adds the store's address to an error of its client and, where known, the remedy. It keeps nil.
+// Explain adds the store's address to an error of its client and, where known, the remedy. It keeps
+// nil. Unless it is a refusal, the result is a subnet.ErrUnreachable.
 func (s *Store) Explain(err error) error {
-	if err == nil || errors.Is(err, context.Canceled) || errors.As(err, new(Failure)) {
+	if err == nil || errors.Is(err, context.Canceled) || errors.Is(err, subnet.ErrUnreachable) {
 		return err
 	}
 	// Twill's own servers say why in full. etcd's own refusals have a type of their own.
@@ -29,7 +27,7 @@ func (s *Store) Explain(err error) error {
 	if s.Own {
 		name = strings.TrimSuffix("the store at "+strings.Join(s.Endpoints(), ","), " at ")
 	}
-	return Failure{fmt.Errorf("%s: %w; %s", name, err, s.remedy(err))}
+	return subnet.Unreachable(fmt.Errorf("%s: %w; %s", name, err, s.remedy(err)))
 }
 
 func (s *Store) remedy(err error) string {

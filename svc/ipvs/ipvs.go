@@ -148,6 +148,30 @@ func (*Engine) Repliers(r *svc.Route) []netip.AddrPort { return r.Serving }
 // Close leaves the virtual servers in the kernel.
 func (e *Engine) Close() { e.kernel.Close() }
 
+// Adopt makes some of another program's virtual servers ours, to keep or to remove.
+func Adopt(stateDir string, theirs func(svc.Frontend) bool) error {
+	kernel, err := open()
+	if err != nil {
+		return err
+	}
+	defer kernel.Close()
+	services, err := kernel.GetServices()
+	if err != nil {
+		return fmt.Errorf("list the IPVS services: %w", err)
+	}
+	var adopted []svc.Frontend
+	for _, service := range services {
+		if frontend, ok := frontendOf(service); ok && theirs(frontend) {
+			adopted = append(adopted, frontend)
+		}
+	}
+	j := newJournal(stateDir)
+	if err := j.load(); err != nil {
+		return err
+	}
+	return j.add(adopted)
+}
+
 // Remove deletes the virtual servers and policy routes of a node that no longer uses the engine.
 func Remove(stateDir string) error {
 	j := newJournal(stateDir)

@@ -72,6 +72,12 @@ func toService(f svc.Frontend, s settings) *ipvs.Service {
 	return service
 }
 
+// frontendOf returns false for a virtual server that goes by a mark, or by another protocol.
+func frontendOf(service *ipvs.Service) (svc.Frontend, bool) {
+	protocol, ok := svc.ProtocolOf(uint8(service.Protocol))
+	return svc.Frontend{Addr: netip.AddrPortFrom(kernel.Addr(service.Address), service.Port), Protocol: protocol}, ok && service.FWMark == 0
+}
+
 func toDestination(at netip.AddrPort, weight uint16) *ipvs.Destination {
 	return &ipvs.Destination{Address: at.Addr().AsSlice(), Port: at.Port(), Weight: int(weight)}
 }
@@ -93,10 +99,8 @@ func (e *Engine) load(routes []*svc.Route) error {
 		clusterIP[r.Frontend] = r.Kind == svc.ClusterIP
 	}
 	for _, service := range services {
-		protocol, ok := svc.ProtocolOf(uint8(service.Protocol))
-		frontend := svc.Frontend{Addr: netip.AddrPortFrom(kernel.Addr(service.Address), service.Port), Protocol: protocol}
-		switch {
-		case !ok || service.FWMark != 0:
+		switch frontend, ok := frontendOf(service); {
+		case !ok:
 		case e.journal.ours[frontend] || clusterIP[frontend]:
 			if err := e.loadServer(frontend, service); err != nil {
 				return err

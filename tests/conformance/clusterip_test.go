@@ -174,17 +174,28 @@ func TestSCTP(t *testing.T) {
 	}
 }
 
-// applyKube has `twill apply` read a Service with the ports "one" and "two", and its slices.
+// applyKube gives the API server, or else `twill apply`, a Service with the ports "one" and "two", and its slices.
 func (c *trial) applyKube(s *svc.Service, spec string, slices ...string) {
 	c.Helper()
 	protocol := strings.ToUpper(c.protocol.String())
 	service := fmt.Sprintf(`{apiVersion: v1, kind: Service, metadata: {name: %s}, spec: {%s clusterIP: %q, ports: [
   {name: one, port: 80, protocol: %s, targetPort: named}, {name: two, port: 81, protocol: %[4]s}]}}`, s.Name, spec, s.ClusterIPs[0], protocol)
+	defer c.Settle(c)
+	if c.Kube != nil {
+		var named []string
+		for i, slice := range slices {
+			if strings.Contains(spec, "publishNotReadyAddresses") {
+				slice = strings.Replace(slice, "ready: false", "ready: true", 1) // The controller's part.
+			}
+			named = append(named, strings.Replace(slice, "name: any", fmt.Sprintf("namespace: default, name: %s-%d", s.Name, i), 1))
+		}
+		c.Kube.ApplyService(c, s.Name, strings.Replace(service, "metadata: {", "metadata: {namespace: default, ", 1), named...)
+		return
+	}
 	apply := c.Nodes[0].Command("apply", "-f", "-")
 	apply.Stdin = strings.NewReader(strings.Join(append(slices, service), "\n---\n"))
 	_, err := c.A.Run(apply)
 	labtest.Check(c, err)
-	c.Settle(c)
 }
 
 func (c *trial) slice(s *svc.Service, port string, number int, h *lab.Host, conditions string) string {

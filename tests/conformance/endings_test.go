@@ -7,8 +7,6 @@ import (
 	"net/netip"
 	"os/exec"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -147,7 +145,7 @@ func TestRestart(t *testing.T) {
 			p.dial(t, stable, svc.TCP)
 		}
 		p.Put(t, labtest.Web("moved", p.new.Host))
-		labtest.Check(t, p.Catalog.Delete(labtest.Context(t), "deleted"))
+		p.Delete(t, "deleted")
 		labtest.Start(t, p.node)
 
 		c := &trial{T: t}
@@ -206,61 +204,6 @@ func TestNodePortAddresses(t *testing.T) {
 	})
 }
 
-// load makes short connections at a steady rate until it is stopped.
-type load struct {
-	done, failed atomic.Int64
-	firstError   atomic.Pointer[error]
-	// flying is held for reading by each connection while it lasts.
-	flying  sync.RWMutex
-	stopped atomic.Bool
-	workers sync.WaitGroup
-}
-
-func startLoad(from *lab.Host, to []svc.Frontend, perSecond, atOnce int) *load {
-	l := new(load)
-	l.workers.Go(func() {
-		// On a machine that cannot keep up, the rate falls instead of the connections piling up.
-		room := make(chan struct{}, atOnce)
-		for start, n := time.Now(), 0; !l.stopped.Load(); n++ {
-			room <- struct{}{}
-			time.Sleep(time.Until(start.Add(time.Duration(n) * time.Second / time.Duration(perSecond))))
-			l.flying.RLock()
-			l.workers.Go(func() {
-				defer func() { <-room }()
-				defer l.flying.RUnlock()
-				if _, err := from.Ask(to[n%len(to)], labtest.Patience()); err != nil {
-					l.failed.Add(1)
-					l.firstError.CompareAndSwap(nil, &err)
-				}
-				l.done.Add(1)
-			})
-		}
-	})
-	return l
-}
-
-// await returns once a number of further connections are done, and those begun before have ended.
-func (l *load) await(t *testing.T, count int) {
-	t.Helper()
-	goal := l.done.Load() + int64(count)
-	l.flying.Lock()
-	l.flying.Unlock() //nolint:staticcheck // Getting the lock is the wait.
-	labtest.Eventually(t, func() error {
-		if done := l.done.Load(); done < goal {
-			return fmt.Errorf("%d connections are done, want %d", done, goal)
-		}
-		return nil
-	})
-}
-
-func (l *load) stop(t *testing.T, mayFail int64) {
-	t.Helper()
-	l.stopped.Store(true)
-	if l.workers.Wait(); l.failed.Load() > mayFail {
-		t.Fatalf("%d of %d connections failed, the first with: %v", l.failed.Load(), l.done.Load(), *l.firstError.Load())
-	}
-}
-
 func rate() int { return 1000 / labtest.Slowdown() / labtest.Slowdown() }
 
 // Case 39, and the same through a cluster IP.
@@ -279,21 +222,21 @@ func TestRollingReplacement(t *testing.T) {
 					labtest.Check(t, p.Router.Route(addr, p.Nodes[round-1].Host))
 				}
 			}
-			start, l := time.Now(), startLoad(from, to, rate(), 100)
+			start, l := time.Now(), labtest.StartLoad(from, to, rate(), 100)
 			for i := range 3 {
 				fresh := labtest.Pod(t, p.Nodes[1], fmt.Sprint("pod-", round, i))
 				s.Endpoints = append(s.Endpoints, labtest.Endpoints(fresh.Host)...)
 				s.Endpoints[0].State, s.Endpoints[1].State = svc.Terminating, svc.Terminating
 				p.Apply(t, s)
-				l.await(t, rate()/4)
+				l.Await(t, rate()/4)
 				s.Endpoints = s.Endpoints[2:]
 				p.Apply(t, s)
 				labtest.Check(t, running[0].Remove(labtest.Context(t)))
 				running = append(running[1:], fresh)
-				l.await(t, rate()/4)
+				l.Await(t, rate()/4)
 			}
-			l.stop(t, 0)
-			t.Logf("%s: %d connections, %.0f a second, none failed", name, l.done.Load(), float64(l.done.Load())/time.Since(start).Seconds())
+			l.Stop(t, 0)
+			t.Logf("%s: %d connections, %.0f a second, none failed", name, l.Done.Load(), float64(l.Done.Load())/time.Since(start).Seconds())
 		}
 	})
 }
@@ -338,10 +281,10 @@ func TestChangeOfEngine(t *testing.T) {
 			s := p.Apply(t, labtest.Web("web", p.old.Host))
 			open := p.dial(t, s, svc.TCP)
 			// The proxy serves nothing while its daemon is down.
-			l := new(load)
+			l := new(labtest.Load)
 			if from != "userspace" {
-				l = startLoad(p.client.Host, each(s, svc.TCP), rate()/4, 1)
-				l.await(t, rate()/10)
+				l = labtest.StartLoad(p.client.Host, each(s, svc.TCP), rate()/4, 1)
+				l.Await(t, rate()/10)
 			}
 			labtest.Check(t, p.node.Stop())
 			p.node.Flags = []string{"--services", to}
@@ -349,10 +292,10 @@ func TestChangeOfEngine(t *testing.T) {
 				t.Fatalf("the engine is %s", status.Engine)
 			}
 			if from != "userspace" {
-				l.await(t, rate()/10)
+				l.Await(t, rate()/10)
 			}
 			// The one connection that is open at the moment of the change ends with IPVS.
-			l.stop(t, map[string]int64{"ipvs": 1}[from])
+			l.Stop(t, map[string]int64{"ipvs": 1}[from])
 			p.dial(t, s, svc.TCP)
 			for _, conn := range open {
 				if from == "userspace" {

@@ -74,7 +74,7 @@ var externalCases = []testCase{
 		port := s.HealthCheckNodePort
 		c.apply(s)
 		body := c.get(c.R, c.B.Addr(c.family), port, "/any", http.StatusOK)
-		labtest.Contains(c, body, fmt.Sprintf(`{"service":{"namespace":"","name":%q},"localEndpoints":2,"serviceProxyHealthy":true}`, s.Name))
+		labtest.Contains(c, body, fmt.Sprintf(`{"service":{"namespace":%q,"name":%q},"localEndpoints":2,"serviceProxyHealthy":true}`, map[bool]string{true: "default"}[c.Kube != nil], s.Name))
 		labtest.Contains(c, body, "X-Load-Balancing-Endpoint-Weight: 2\r", "Content-Type: application/json\r", "nosniff")
 		c.get(c.R, c.A.Addr(c.family), port, "/", http.StatusServiceUnavailable)
 		s.ExternalPolicy, s.HealthCheckNodePort = svc.Cluster, 0

@@ -3,6 +3,7 @@ package conformance
 import (
 	"fmt"
 	"net/netip"
+	"time"
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
@@ -79,7 +80,9 @@ var safetyCases = []testCase{
 		older.ExternalIPs = []netip.Addr{c.outsideAddr(c.A)}
 		newer.ExternalIPs = older.ExternalIPs
 		newer.Name = "a-" + newer.Name
-		c.apply(older)
+		if c.apply(older); c.Kube != nil {
+			time.Sleep(time.Second) // Kubernetes counts age in seconds.
+		}
 		c.apply(newer)
 		c.reaches(c.R, c.at(older.ExternalIPs[0], 80), c.b1)
 		c.reaches(c.a1, c.clusterIP(newer), c.c1)

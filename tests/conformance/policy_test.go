@@ -125,13 +125,13 @@ var policyCases = []testCase{
 }
 
 // near returns a service that prefers near endpoints: by hints, as Kubernetes writes them, or by
-// its own preference.
+// its own preference, which Kubernetes' controller turns into hints.
 func (c *trial) near(hinted bool, prefer svc.Preference, pods ...*lab.Host) *svc.Service {
 	s := c.service(pods...)
 	for i, pod := range pods {
 		e := &s.Endpoints[i]
 		e.Zone = map[byte]string{'a': "east", 'b': "west", 'c': "west"}[pod.Name[0]]
-		if !hinted {
+		if !hinted && c.Kube == nil {
 			s.Prefer = prefer
 		} else if e.ForZones = []string{e.Zone}; prefer == svc.SameNode {
 			e.ForNodes = []string{fmt.Sprint("node-", pod.Name[0]-'a'+1)}

@@ -2,7 +2,6 @@ package conformance
 
 import (
 	"errors"
-	"fmt"
 	"math"
 	"net/netip"
 	"slices"
@@ -112,7 +111,7 @@ var schedulerCases = func() []testCase {
 				return
 			}
 			c.ask(c.a1, c.clusterIP(s))
-			labtest.Problem(c, c.Nodes[0], fmt.Sprintf("%q", s.Name), "no scheduler "+scheduler.String())
+			labtest.Problem(c, c.Nodes[0], s.Name+`"`, "no scheduler "+scheduler.String())
 		}})
 	}
 	return cases

@@ -49,7 +49,11 @@ func newWorld(t *testing.T, engine string, flags ...string) *world {
 	w := &world{Bed: labtest.Empty(t, labtest.On(engine, lab.Dual, flags...)), engine: engine}
 	for _, zone := range []string{"east", "west", "west"} {
 		n := w.Machine(t)
-		n.Flags = []string{"--zone", zone}
+		if w.Kube != nil {
+			w.Kube.Register(t, n, zone, w.Kube.PodCIDRs(n))
+		} else {
+			n.Flags = []string{"--zone", zone}
+		}
 		labtest.Check(t, n.Start())
 		labtest.Serve(t, n.Host, hostPort)
 	}
@@ -151,7 +155,7 @@ func (c *trial) apply(s *svc.Service) *svc.Service {
 
 func (c *trial) delete(s *svc.Service) {
 	c.Helper()
-	labtest.Check(c, c.Catalog.Delete(labtest.Context(c), s.ID()))
+	c.Delete(c, s.Name)
 	c.Settle(c)
 }
 

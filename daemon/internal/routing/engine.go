@@ -2,11 +2,11 @@ package routing
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 
 	"twill/internal/firewall"
-	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/statefile"
 	"twill/svc/ipvs"
@@ -40,12 +40,9 @@ func (n *EngineName) UnmarshalText(text []byte) error {
 }
 
 func (r *Router) startEngine() (err error) {
-	c, why := r.config, "it was asked for"
+	c, why := r.config, cmp.Or(r.config.Why, "it was asked for")
 	if r.engineName = c.Engine; c.Engine == Auto {
-		r.engineName, why = chooseEngine(r.firewall)
-	}
-	if len(c.Firewall.ServiceNetworks) == 0 && c.Engine != Off {
-		r.engineName, why = Off, "the network config has no ServiceNetwork"
+		r.engineName, why = chooseEngine(r.firewall, c)
 	}
 	switch r.engineName {
 	case IPVS:
@@ -69,17 +66,14 @@ func (r *Router) startEngine() (err error) {
 }
 
 // chooseEngine keeps the path that the node's open connections take, and otherwise prefers IPVS.
-func chooseEngine(f *firewall.Firewall) (name EngineName, why string) {
-	kubeIPVS, _ := kernel.FindLink(layout.KubeIPVS) // If this fails, so will all that follows.
-	switch {
-	case f.HasEngine(string(NFTables)):
-		return NFTables, "this node already uses it"
-	case f.HasEngine(string(IPVS)):
-		return IPVS, "this node already uses it"
-	case kubeIPVS != nil:
-		return IPVS, "kube-proxy used it"
-	case f.HasKubeProxy():
-		return NFTables, "kube-proxy used netfilter's NAT"
+func chooseEngine(f *firewall.Firewall, c Config) (name EngineName, why string) {
+	switch had := EngineName(c.Found.Engine); {
+	case had == NFTables || had == IPVS:
+		return had, "this node already uses it"
+	case c.Inherited != "":
+		return c.Inherited, "kube-proxy's traffic took the same path"
+	case c.Found.Policy != "":
+		return NFTables, "traffic through IPVS would miss the forward rules of " + c.Found.Policy
 	case ipvs.ReusesPortsBadly():
 		return NFTables, "before Linux 5.9, IPVS mishandles clients that reuse a port"
 	}

@@ -71,7 +71,10 @@ func hostPortRoutes(id svc.ID, record pods.Record, own []netip.Addr) []*svc.Rout
 func (r *Router) AwaitHostPorts(ctx context.Context, veth string) error {
 	var refusal error
 	err := r.call(ctx, func() {
-		if !r.loaded {
+		if !r.loaded && r.replacesKubeProxy() {
+			refusal = errors.New("twill has yet to load the services that it takes over; try again")
+			return
+		} else if !r.loaded {
 			r.recallSaved()
 			r.loaded = true
 		}
@@ -101,9 +104,10 @@ func (r *Router) checkHostPorts(routes []*svc.Route) error {
 			return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, r.describe(holder.Owner))
 		}
 		for _, l := range listeners {
-			// CRI-O and podman hold each host port open themselves, to keep other processes off it.
+			// CRI-O and podman hold each host port open themselves, to keep other processes off it. From
+			// a pod, twill cannot tell whether it is they.
 			if l.Answers(route.Frontend) {
-				if name, process := l.Process(); !slices.Contains([]string{"crio", "podman", "conmon"}, name) {
+				if name, process := l.Process(); !slices.Contains([]string{"crio", "podman", "conmon", ""}, name) {
 					return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, process)
 				}
 			}

@@ -14,17 +14,22 @@ import (
 // notices is what is wrong without stopping the router: each hurts one service, or none.
 type notices struct {
 	invalid    map[svc.ID]error
-	shortfalls map[svc.Frontend]error
+	shortfalls map[svc.Frontend]shortfall
 	node       map[string]error
 	// nodePorts holds the frontends on which a process of the node might listen.
 	nodePorts map[svc.Frontend]bool
 	// dirty says that there may be something new to log.
 	dirty  bool
-	logged map[string]bool
+	logged map[string]svc.ID
+}
+
+type shortfall struct {
+	owner svc.ID
+	err   error
 }
 
 func newNotices() notices {
-	return notices{invalid: map[svc.ID]error{}, shortfalls: map[svc.Frontend]error{}, node: map[string]error{}, nodePorts: map[svc.Frontend]bool{}}
+	return notices{invalid: map[svc.ID]error{}, shortfalls: map[svc.Frontend]shortfall{}, node: map[string]error{}, nodePorts: map[svc.Frontend]bool{}}
 }
 
 func (n *notices) setNode(topic string, err error) {
@@ -46,7 +51,7 @@ func (n *notices) routesChanged(gone, come []*svc.Route, engine svc.Engine) {
 	}
 	for _, r := range come {
 		if err := engine.Shortfall(r); err != nil {
-			n.shortfalls[r.Frontend] = fmt.Errorf("service %q: %w", r.Owner, err)
+			n.shortfalls[r.Frontend] = shortfall{r.Owner, err}
 		}
 		if r.Kind != svc.ClusterIP && r.Kind != svc.HostPort {
 			n.nodePorts[r.Frontend] = true
@@ -63,39 +68,42 @@ type Summary struct {
 
 // Summary returns the state of the router, which is empty once it has stopped.
 func (r *Router) Summary(ctx context.Context) (s Summary) {
-	_ = r.call(ctx, func() { s = Summary{len(r.services), r.table.Len(), r.listNotices()} })
+	_ = r.call(ctx, func() { s = Summary{len(r.services), r.table.Len(), slices.Sorted(maps.Keys(r.listNotices()))} })
 	return s
 }
 
-func (r *Router) listNotices() []string {
-	all := map[string]bool{}
-	note := func(format string, args ...any) { all[fmt.Sprintf(format, args...)] = true }
-	for id, err := range r.notices.invalid {
-		note("service %q: %v", id, err)
+// listNotices returns each notice, with the owner of the route that it is about, if there is one.
+func (r *Router) listNotices() map[string]svc.ID {
+	all := map[string]svc.ID{}
+	note := func(owner svc.ID, format string, args ...any) {
+		all[r.describe(owner)+": "+fmt.Sprintf(format, args...)] = owner
 	}
-	for _, err := range r.notices.shortfalls {
-		note("%v", err)
+	for id, err := range r.notices.invalid {
+		note(id, "%v", err)
+	}
+	for _, s := range r.notices.shortfalls {
+		note(s.owner, "%v", s.err)
 	}
 	for _, err := range r.notices.node {
-		note("%v", err)
+		all[err.Error()] = ""
 	}
 	for _, c := range r.table.Clashes() {
-		note("%s: %s is not served, since the older %s has it", r.describe(c.Loser.Owner), c.Loser.Frontend, r.describe(c.Holder.Owner))
+		note(c.Loser.Owner, "%s is not served, since the older %s has it", c.Loser.Frontend, r.describe(c.Holder.Owner))
 	}
 	for id, check := range r.checks.checks {
 		if check.err != nil {
-			note("service %q: its health-check port is closed: %v", id, check.err)
+			note(id, "its health-check port is closed: %v", check.err)
 		}
 	}
 	if len(r.notices.nodePorts) > 0 {
 		for _, l := range kernel.Listeners() {
 			if route := r.hiddenBy(l); route != nil {
 				_, process := l.Process()
-				note("%s: its port %d/%s takes the traffic of %s, which listens there", r.describe(route.Owner), l.Addr.Port(), l.Protocol, process)
+				note(route.Owner, "its port %d/%s takes the traffic of %s, which listens there", l.Addr.Port(), l.Protocol, process)
 			}
 		}
 	}
-	return slices.Sorted(maps.Keys(all))
+	return all
 }
 
 // hiddenBy returns a route that takes the connections that a socket of the node waits for, or nil.
@@ -114,10 +122,11 @@ func (r *Router) logNotices() {
 	if !r.notices.dirty {
 		return
 	}
-	logged := map[string]bool{}
-	for _, notice := range r.listNotices() {
-		if logged[notice] = true; !r.notices.logged[notice] {
+	logged := r.listNotices()
+	for notice, owner := range logged {
+		if _, old := r.notices.logged[notice]; !old {
 			r.config.Log.Warn("service routing falls short", "problem", notice)
+			r.config.Warn(owner, notice)
 		}
 	}
 	r.notices.logged, r.notices.dirty = logged, false

@@ -34,6 +34,13 @@ type Config struct {
 	NodeName string
 	Firewall firewall.Config
 	Log      *slog.Logger
+	// Found is whose rules the node had when the router was made.
+	Found         firewall.Findings
+	KubeProxyRuns bool
+	// Inherited, if set, is the engine that took kube-proxy's place on this node.
+	Inherited EngineName
+	// Warn hears once of each way in which a service is not fully served.
+	Warn func(svc.ID, string)
 	// Announce hears each service's cluster IPs, and none once it has gone.
 	Announce func(svc.ID, []netip.Addr)
 	// Report hears why the kernel does not hold the routes, and nil once it does.
@@ -43,7 +50,9 @@ type Config struct {
 // Settings is the part of a Config that the operator chooses.
 type Settings struct {
 	Engine EngineName
-	Zone   string
+	// Why, if set, is the reason for an engine that was not the operator's choice.
+	Why  string
+	Zone string
 	// NodePortRanges, if set, holds the only addresses of the node that serve node ports.
 	NodePortRanges []netip.Prefix
 	// NodePortLoopback serves them on 127.0.0.1 too.
@@ -87,7 +96,9 @@ type Router struct {
 	synced   time.Time
 	syncTook time.Duration
 	// settled says that what other engines left has been removed.
-	settled     bool
+	settled bool
+	// evicted says that what flannel and kube-proxy left has been.
+	evicted     bool
 	bridgeIndex int
 	failure     error
 	retryAt     time.Time
@@ -210,7 +221,7 @@ func (r *Router) pass() {
 	if !r.loaded && offline {
 		r.recallSaved()
 		// What is in the kernel is at least as new as what was saved, but a proxy has nothing there.
-		if r.loaded = r.engineName == Userspace || !r.firewall.HasEngine(string(r.engineName)); !r.loaded {
+		if r.loaded = !r.replacesKubeProxy() && (r.engineName == Userspace || r.config.Found.Engine != string(r.engineName)); !r.loaded {
 			r.report(nil)
 		}
 	}
@@ -259,7 +270,7 @@ func (r *Router) sync() error {
 	r.readPods()
 	r.table.Changes()
 	routes := r.table.Routes()
-	if err := r.prepareNode(); err != nil {
+	if err := errors.Join(r.prepareNode(), r.adoptVirtualServers()); err != nil {
 		return err
 	}
 	if err := r.endings.replace(routes, r.engine, func() ([]svc.Frontend, error) {
@@ -274,6 +285,7 @@ func (r *Router) sync() error {
 	r.notices.routesReplaced(routes, r.engine)
 	r.openForwarding()
 	r.openLegacyForwarding()
+	r.evict()
 	if !r.settled {
 		r.config.Log.Info("services programmed", "services", len(r.services), "frontends", len(routes), "took", time.Since(start).Round(time.Millisecond))
 	}
@@ -308,6 +320,7 @@ func (r *Router) doChores() {
 		r.readPods()
 	}
 	r.openLegacyForwarding()
+	r.evict()
 	r.checks.retry()
 	r.logNotices()
 	r.saver.saveSoon(r.services, r.config.Log)

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -28,7 +29,9 @@ const EchoPort = 8080
 // A Bed is a cluster that ends with a test.
 type Bed struct {
 	*lab.Cluster
+	// Either Catalog or Kube is nil.
 	Catalog *etcd.Catalog
+	Kube    *Kube
 
 	// mu orders the changes that Settle makes.
 	mu      sync.Mutex
@@ -37,6 +40,14 @@ type Bed struct {
 
 // Empty returns a cluster without nodes. It is IPv4 on vxlan unless the options say otherwise.
 func Empty(t testing.TB, o lab.Options) *Bed {
+	t.Helper()
+	if os.Getenv(sourceVariable) == "kubernetes" {
+		return EmptyKube(t, o)
+	}
+	return emptyEtcd(t, o)
+}
+
+func emptyEtcd(t testing.TB, o lab.Options) *Bed {
 	t.Helper()
 	NeedNamespaces(t)
 	o.Bin, o.Stack, o.Backend = Bin(), cmp.Or(o.Stack, lab.IPv4), cmp.Or(o.Backend, lab.BackendOf(subnet.VXLAN))
@@ -78,6 +89,9 @@ func (b *Bed) Machine(t testing.TB) *lab.Node {
 	n, err := b.AddMachine()
 	Check(t, err)
 	Check(t, n.Set(map[kernel.Sysctl]int{"net/ipv4/icmp_ratemask": 0, "net/ipv6/icmp/ratelimit": 0}))
+	if b.Kube != nil {
+		b.Kube.Register(t, n, "", b.Kube.PodCIDRs(n))
+	}
 	return n
 }
 
@@ -151,9 +165,23 @@ func Web(name string, hosts ...*lab.Host) svc.Service {
 // Put stores a service, and returns it with what was allocated.
 func (b *Bed) Put(t testing.TB, s svc.Service) svc.Service {
 	t.Helper()
+	if b.Kube != nil {
+		return b.Kube.put(t, s)
+	}
 	results, err := b.Catalog.Apply(Context(t), []svc.Draft{{Service: s}})
 	Check(t, err)
 	return results[0].Service
+}
+
+// Delete removes a service.
+func (b *Bed) Delete(t testing.TB, name string) {
+	t.Helper()
+	if b.Kube == nil {
+		Check(t, b.Catalog.Delete(Context(t), svc.ID(name)))
+		return
+	}
+	b.Kube.Delete(t, "/api/v1/namespaces/default/services/"+name)
+	b.Kube.ApplyService(t, name, "")
 }
 
 // Apply is Put, and returns once every node follows.

@@ -1,11 +1,14 @@
 package labtest
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
+	"syscall"
 	"testing"
 
 	"twill/internal/lab"
@@ -14,27 +17,58 @@ import (
 
 // FlannelArgs returns a command line for flanneld on a node, in the spelling of Go's flag package.
 func (b *Bed) FlannelArgs(n *lab.Node) []string {
-	return []string{"-etcd-endpoints=" + b.EtcdURL().String(), "-ip-masq", "-iface", "eth0", "--subnet-file=" + n.Paths.SubnetFile, "-v", "1", "-iptables-resync=5"}
+	args := []string{"-etcd-endpoints=" + b.EtcdURL().String(), "-ip-masq", "-iface", "eth0", "--subnet-file=" + n.Paths.SubnetFile, "-v", "1", "-iptables-resync=5"}
+	if b.Kube != nil {
+		args = append(args, "-kube-subnet-mgr", "-kubeconfig-file", b.Kube.Kubeconfig("admin"), "-net-config-path", b.Kube.NetworkFile)
+	}
+	return args
+}
+
+// InstallFlannel puts flannel's plugin, and those that it works with, in a folder.
+func InstallFlannel(t testing.TB, dir string) {
+	t.Helper()
+	for name, path := range map[string]string{"flannel": Peer(t, "FLANNEL_CNI"), "bridge": Plugin(t, "bridge"), "host-local": Plugin(t, "host-local"), "portmap": Plugin(t, "portmap")} {
+		if link := filepath.Join(dir, name); !statefile.Exists(link) {
+			Check(t, errors.Join(os.MkdirAll(dir, 0o755), os.Symlink(path, link)))
+		}
+	}
 }
 
 // StartFlannel runs the real flanneld on a node, and sets the node up so that flannel's own plugin
 // makes its pods.
 func (b *Bed) StartFlannel(t testing.TB, n *lab.Node) {
 	t.Helper()
-	flanneld, p := Peer(t, "FLANNELD"), n.Paths
+	flanneld, p := exec.Command(Peer(t, "FLANNELD"), b.FlannelArgs(n)...), n.Paths
+	flanneld.Env = append(os.Environ(), "NODE_NAME="+n.Name)
 	Tool(t, "iptables")
-	Check(t, os.MkdirAll(p.CNIBinDir, 0o755))
-	for name, path := range map[string]string{"flannel": Peer(t, "FLANNEL_CNI"), "bridge": Plugin(t, "bridge"), "host-local": Plugin(t, "host-local")} {
-		Check(t, os.Symlink(path, filepath.Join(p.CNIBinDir, name)))
-	}
+	InstallFlannel(t, p.CNIBinDir)
 	_, err := statefile.Write(p.Conflist(), fmt.Appendf(nil, `{"name":"cbr0","cniVersion":"0.3.1","plugins":[{"type":"flannel","subnetFile":%q,"dataDir":%q,
 		"ipam":{"dataDir":%q},"delegate":{"hairpinMode":true,"isDefaultGateway":true}}]}`,
 		p.SubnetFile, filepath.Join(p.CNIDataDir, "flannel"), filepath.Join(p.CNIDataDir, "networks")), 0o644)
-	Check(t, errors.Join(err, n.StartProcess(exec.Command(flanneld, b.FlannelArgs(n)...))))
+	Check(t, errors.Join(err, statefile.Remove(p.SubnetFile), n.StartProcess(flanneld)))
 	Eventually(t, func() error {
 		_, err := os.Stat(p.SubnetFile)
 		return err
 	})
+}
+
+// StartKubeProxy runs the real kube-proxy on a node, until the test ends or stop is called.
+func (k *Kube) StartKubeProxy(t testing.TB, n *lab.Node, mode string, flags ...string) (pid int, stop func()) {
+	t.Helper()
+	// The limit on tracked connections is the real machine's.
+	proxy := exec.Command(KubeProgram(t, "kube-proxy"), append(flags, "--kubeconfig", k.Kubeconfig("kube-proxy"), "--proxy-mode", mode,
+		"--hostname-override", n.Name, "--cluster-cidr=10.244.0.0/16", "--conntrack-max-per-core=0", "--oom-score-adj=0")...)
+	log := new(bytes.Buffer)
+	proxy.Stderr, proxy.SysProcAttr = log, &syscall.SysProcAttr{Setpgid: true}
+	Check(t, n.Do(proxy.Start))
+	// Its group holds any nft or iptables-restore that is still at work.
+	stop = sync.OnceFunc(func() { _, _ = syscall.Kill(-proxy.Process.Pid, syscall.SIGKILL), proxy.Wait() })
+	t.Cleanup(func() {
+		if stop(); t.Failed() {
+			t.Logf("the end of kube-proxy's log:\n%s", log.Bytes()[max(log.Len()-2000, 0):])
+		}
+	})
+	return proxy.Process.Pid, stop
 }
 
 // Plugin returns the path of one of the CNI reference plugins, and skips the test if there is none.

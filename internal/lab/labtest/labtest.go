@@ -28,6 +28,8 @@ const (
 	enginesVariable  = "TWILL_TEST_ENGINES"
 	matrixVariable   = "TWILL_TEST_MATRIX"
 	skipsVariable    = "TWILL_TEST_SKIPS"
+	sourceVariable   = "TWILL_TEST_SOURCE"
+	kubeVariable     = "KUBE_BIN"
 )
 
 // sandboxed says that the process is in the lab's sandbox.
@@ -129,6 +131,8 @@ const (
 	Tools Tier = "tools"
 	// Runtimes needs the real root, systemd and container runtimes.
 	Runtimes Tier = "runtimes"
+	// Kubernetes needs the real root and Kubernetes' programs.
+	Kubernetes Tier = "kubernetes"
 	// Peers needs flannel.
 	Peers Tier = "peers"
 )

@@ -1,0 +1,121 @@
+package kubeapi
+
+import (
+	"context"
+	"errors"
+	"math"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+)
+
+// An Object is a pointer to one of the API's types.
+type Object interface {
+	runtime.Object
+	metav1.Object
+}
+
+// A Change is news of one kind of object, by "name" or "namespace/name".
+type Change[T any] struct {
+	// Full says that Put is every object there is.
+	Full    bool
+	Put     map[string]T
+	Deleted []string
+}
+
+// An Informer follows one kind of object, and keeps none: each is cut down as it arrives, even
+// during a listing, and handed on.
+type Informer[O Object, T any] struct {
+	Group    rest.Interface
+	Resource string
+	// Labels selects among the objects.
+	Labels string
+	// Example is an empty object.
+	Example O
+	Trim    func(O) T
+	Apply   func(Change[T])
+	// Report hears why the news is stale, and nil once it is not.
+	Report func(error)
+}
+
+// Run works until the context ends. A watch that has expired is followed by another full listing.
+func (i Informer[O, T]) Run(ctx context.Context, c *Client) {
+	request := func(options metav1.ListOptions) *rest.Request {
+		options.LabelSelector = i.Labels
+		return i.Group.Get().Resource(i.Resource).VersionedParams(&options, metav1.ParameterCodec)
+	}
+	source := &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			list, err := request(options).Do(ctx).Get()
+			if err != nil && ctx.Err() == nil {
+				i.Report(c.Explain(err))
+			}
+			return list, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			options.Watch = true
+			w, err := request(options).Watch(ctx)
+			// A server that cannot stream a listing says so, and is then asked for a plain one.
+			if listing := options.SendInitialEvents != nil; ctx.Err() == nil && (!listing || err != nil && !isAnswer(err)) {
+				i.Report(c.Explain(err))
+			}
+			return w, err
+		},
+	}
+	// The default pause grows to a minute, for which a node would ignore a server that is back.
+	pause := &wait.Backoff{Duration: 200 * time.Millisecond, Cap: 3 * time.Second, Factor: 2, Jitter: 1, Steps: math.MaxInt32}
+	cache.NewReflectorWithOptions(source, i.Example, sink[O, T](i), cache.ReflectorOptions{Name: i.Resource, Backoff: pause}).RunWithContext(ctx)
+}
+
+func isAnswer(err error) bool { return errors.As(err, new(*apierrors.StatusError)) }
+
+// trimmed is an object while a listing is collected, which needs its name.
+type trimmed[T any] struct {
+	metav1.ObjectMeta
+	value T
+}
+
+// sink is what client-go fills.
+type sink[O Object, T any] Informer[O, T]
+
+func (s sink[O, T]) trim(object any) *trimmed[T] {
+	if t, done := object.(*trimmed[T]); done {
+		return t
+	}
+	o := object.(O)
+	return &trimmed[T]{metav1.ObjectMeta{Name: o.GetName(), Namespace: o.GetNamespace()}, s.Trim(o)}
+}
+
+func (s sink[O, T]) change(full bool, objects ...any) error {
+	c := Change[T]{Full: full, Put: make(map[string]T, len(objects))}
+	for _, object := range objects {
+		t := s.trim(object)
+		c.Put[cache.MetaObjectToName(t).String()] = t.value
+	}
+	s.Apply(c)
+	return nil
+}
+
+func (s sink[O, T]) Transformer() cache.TransformFunc {
+	return func(object any) (any, error) { return s.trim(object), nil }
+}
+
+func (s sink[O, T]) Add(object any) error    { return s.change(false, object) }
+func (s sink[O, T]) Update(object any) error { return s.change(false, object) }
+func (s sink[O, T]) Resync() error           { return nil }
+
+func (s sink[O, T]) Replace(objects []any, _ string) error {
+	defer s.Report(nil)
+	return s.change(true, objects...)
+}
+
+func (s sink[O, T]) Delete(object any) error {
+	s.Apply(Change[T]{Deleted: []string{cache.MetaObjectToName(object.(O)).String()}})
+	return nil
+}

@@ -1,0 +1,29 @@
+{{- if .Values.daemon }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: twill
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: twill
+rules:
+  - {apiGroups: [""], resources: [nodes, services], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  # Its annotations and the network condition.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Where the pod network is found, unless it is given.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-flannel-cfg, kubeadm-config, kube-proxy], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: twill
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: twill}
+subjects:
+  - {kind: ServiceAccount, name: twill, namespace: {{ .Release.Namespace }}}
+{{- end }}

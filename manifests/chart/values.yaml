@@ -1,0 +1,34 @@
+image:
+  # The name in the archive that `make image` builds. The tag is by default the chart's appVersion.
+  repository: localhost/twill
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Flags of `twill daemon`, such as `services: "off"` beside kube-proxy, or `external-ip-ranges: none`.
+settings:
+  ip-masq: true
+
+# The network config, or a part of one, such as {Backend: {Type: host-gw}}. What it lacks is found in the cluster.
+network: {}
+
+# Where the node has these.
+host:
+  cniBinDir: /opt/cni/bin
+  cniConfDir: /etc/cni/net.d
+  # Only the API server's address is read from it. With "", set kube-api-url in the settings.
+  kubeletConfig: /etc/kubernetes/kubelet.conf
+  # Lets twill run the node's own iptables-legacy. Turn it off where no node has legacy rules.
+  legacyIptables: true
+  # Only the udp backend needs it.
+  tun: true
+
+# Render the daemon, and the jobs that run on nodes labelled twill=back and twill=reset.
+daemon: true
+back: false
+reset: false
+
+healthPort: 7119
+maxUnavailable: 1
+resources:
+  requests: {cpu: 50m, memory: 64Mi}

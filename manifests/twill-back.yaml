@@ -1,0 +1,77 @@
+# Rendered from the chart by `make manifests`.
+---
+# Hands each node labelled twill=back to flannel and kube-proxy, once they have installed their rules.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: twill-back
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: twill-back}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: twill-back}
+    spec:
+      nodeSelector: {twill: back}
+      automountServiceAccountToken: false
+      # Twill programs the node's own network, and must start before there is any other.
+      hostNetwork: true
+      # It looks for a flanneld or kube-proxy that still runs, so as not to fight it.
+      hostPID: true
+      priorityClassName: system-node-critical
+      tolerations:
+        - operator: Exists
+      initContainers:
+        - name: back
+          image: "localhost/twill:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - migrate
+            - --back
+            - --wait=30m
+            - "--cni-bin-dir=/opt/cni/bin"
+            - "--cni-conf-dir=/etc/cni/net.d"
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            # The default SELinux type may not write the node's CNI folders.
+            seLinuxOptions: {type: spc_t}
+            capabilities:
+              drop: [ALL]
+              # There is no SYS_MODULE: the kernel loads each module by itself when twill first uses it.
+              add:
+                - NET_ADMIN # links, routes, nftables, IPVS and sysctls
+                - DAC_OVERRIDE # CNI folders that are not root's
+                - NET_RAW # legacy iptables' socket
+                - SYS_CHROOT # running the node's own programs
+          volumeMounts:
+            - {name: node, mountPath: /host, readOnly: true}
+            - {name: node-run, mountPath: /host/run}
+            - {name: state, mountPath: /var/lib/twill}
+            - {name: socket, mountPath: /run/twill}
+            - {name: subnet-file, mountPath: /run/flannel}
+            - {name: cni-data, mountPath: /var/lib/cni}
+            - {name: cni-bin, mountPath: "/opt/cni/bin"}
+            - {name: cni-conf, mountPath: "/etc/cni/net.d"}
+            - {name: sysctls, mountPath: /host/proc/sys/net}
+      containers:
+        - name: done
+          image: "localhost/twill:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: [idle]
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+      volumes:
+        # The node's own portmap and iptables run in its files, and take a lock in /run.
+        - {name: node, hostPath: {path: /, type: Directory}}
+        - {name: node-run, hostPath: {path: /run, type: Directory}}
+        # The plugin runs on the node, and shares these with the daemon.
+        - {name: state, hostPath: {path: /var/lib/twill, type: DirectoryOrCreate}}
+        - {name: socket, hostPath: {path: /run/twill, type: DirectoryOrCreate}}
+        - {name: subnet-file, hostPath: {path: /run/flannel, type: DirectoryOrCreate}}
+        - {name: cni-data, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
+        # A container's own /proc/sys is read-only. This opens the network's settings, and no others.
+        - {name: sysctls, hostPath: {path: /proc/sys/net, type: Directory}}

@@ -1,0 +1,145 @@
+# Rendered from the chart by `make manifests`.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: twill
+  namespace: kube-system
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: twill
+  namespace: kube-system
+data:
+  # Flags of `twill daemon`. After a change: kubectl -n kube-system rollout restart daemonset twill
+  twill.yaml: |
+    ip-masq: true
+  # The network config, or a part of one. What it lacks is found in the cluster.
+  net-conf.json: ""
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: twill
+rules:
+  - {apiGroups: [""], resources: [nodes, services], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  # Its annotations and the network condition.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Where the pod network is found, unless it is given.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-flannel-cfg, kubeadm-config, kube-proxy], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: twill
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: twill}
+subjects:
+  - {kind: ServiceAccount, name: twill, namespace: kube-system}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: twill
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: twill}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 1}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: twill}
+      annotations: {twill/settings: "332923d7592d85bf"}
+    spec:
+      serviceAccountName: twill
+      # Twill programs the node's own network, and must start before there is any other.
+      hostNetwork: true
+      # It looks for a flanneld or kube-proxy that still runs, so as not to fight it.
+      hostPID: true
+      priorityClassName: system-node-critical
+      tolerations:
+        - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/os, operator: In, values: [linux]}
+                  # For a takeover node by node, and the ways back and out.
+                  - {key: twill, operator: NotIn, values: ["off", back, reset]}
+      containers:
+        - name: twill
+          image: "localhost/twill:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - daemon
+            - --kube-subnet-mgr
+            - --config=/etc/twill/twill.yaml
+            - --net-config-path=/etc/twill/net-conf.json
+            - --healthz-ip=127.0.0.1
+            - --healthz-port=7119
+            - "--cni-bin-dir=/opt/cni/bin"
+            - "--cni-conf-dir=/etc/cni/net.d"
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 7119, path: /readyz}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 7119, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {"requests":{"cpu":"50m","memory":"64Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            # The default SELinux type may not write the node's CNI folders.
+            seLinuxOptions: {type: spc_t}
+            capabilities:
+              drop: [ALL]
+              # There is no SYS_MODULE: the kernel loads each module by itself when twill first uses it.
+              add:
+                - NET_ADMIN # links, routes, nftables, IPVS and sysctls
+                - DAC_OVERRIDE # CNI folders that are not root's
+                - NET_RAW # legacy iptables' socket
+                - SYS_CHROOT # running the node's own programs
+          volumeMounts:
+            - {name: config, mountPath: /etc/twill, readOnly: true}
+            - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
+            - {name: state, mountPath: /var/lib/twill}
+            - {name: socket, mountPath: /run/twill}
+            - {name: subnet-file, mountPath: /run/flannel}
+            - {name: cni-data, mountPath: /var/lib/cni}
+            - {name: cni-bin, mountPath: "/opt/cni/bin"}
+            - {name: cni-conf, mountPath: "/etc/cni/net.d"}
+            - {name: sysctls, mountPath: /host/proc/sys/net}
+            - {name: kubelet-config, mountPath: /etc/kubernetes/kubelet.conf, readOnly: true}
+            - {name: programs, mountPath: /host/usr, readOnly: true}
+            - {name: xtables-lock, mountPath: /host/run/xtables.lock}
+            - {name: tun, mountPath: /dev/net}
+      volumes:
+        - {name: config, configMap: {name: twill}}
+        # The plugin runs on the node, and shares these with the daemon.
+        - {name: state, hostPath: {path: /var/lib/twill, type: DirectoryOrCreate}}
+        - {name: socket, hostPath: {path: /run/twill, type: DirectoryOrCreate}}
+        - {name: subnet-file, hostPath: {path: /run/flannel, type: DirectoryOrCreate}}
+        - {name: cni-data, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
+        # A container's own /proc/sys is read-only. This opens the network's settings, and no others.
+        - {name: sysctls, hostPath: {path: /proc/sys/net, type: Directory}}
+        # The API server's cluster IP does not work before twill does, so its address is read from one of these.
+        - {name: kubelet-config, hostPath: {path: "/etc/kubernetes/kubelet.conf"}}
+        - {name: kube-proxy, configMap: {name: kube-proxy, optional: true}}
+        # Legacy iptables has no netlink interface, so the node's own program reads and removes those rules.
+        - {name: programs, hostPath: {path: /usr, type: Directory}}
+        - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
+        # The udp backend's TUN device.
+        - {name: tun, hostPath: {path: /dev/net, type: DirectoryOrCreate}}
