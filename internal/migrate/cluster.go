@@ -56,7 +56,7 @@ func (r *Report) checkFlannel(text string) subnet.Config {
 	}
 	add(&r.Changes, "Twill takes flannel's network config: %v on %s.", config.Networks(), config.Backend.Type)
 	if config.Backend.Type == subnet.UDP {
-		add(&r.Warnings, "On udp, a node's packets to other nodes are lost from when flanneld stops until twill has started. TCP connections go on.")
+		add(&r.Warnings, "On udp, a node's packets to other nodes are lost from when flanneld stops until twill has started. Pods' TCP connections go on; those from the node itself or through its node ports break.")
 	}
 	return config
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 	"text/tabwriter"
 
@@ -26,3 +27,14 @@ func newTable(title string) table {
 }
 
 func (t table) row(format string, args ...any) { _, _ = fmt.Fprintf(t, format+"\n", args...) }
+
+// memory returns what a process has resident, and the most that it has had, in KiB.
+func memory(b *testing.B, pid int) (resident, peak int) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	labtest.Check(b, err)
+	for line := range strings.Lines(string(status)) {
+		_, _ = fmt.Sscanf(line, "VmRSS: %d", &resident)
+		_, _ = fmt.Sscanf(line, "VmHWM: %d", &peak)
+	}
+	return resident, peak
+}

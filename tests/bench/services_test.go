@@ -2,9 +2,7 @@ package bench
 
 import (
 	"errors"
-	"fmt"
 	"os"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -83,15 +81,6 @@ func (s *scale) start(b *testing.B) {
 		if what == "restart" && s.generation(b) != before {
 			s.restartsWriting++
 		}
-	}
-}
-
-func (s *scale) readMemory(b *testing.B) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.node.PID()))
-	labtest.Check(b, err)
-	for line := range strings.Lines(string(status)) {
-		_, _ = fmt.Sscanf(line, "VmRSS: %d", &s.resident)
-		_, _ = fmt.Sscanf(line, "VmHWM: %d", &s.peak)
 	}
 }
 
@@ -175,7 +164,7 @@ func BenchmarkServices(b *testing.B) {
 		s.connect(b, "connect to a service", s.probe)
 		s.connect(b, "connect to a pod", s.direct)
 	})
-	inTurn(1, func(s *scale, _ int) { s.readMemory(b) })
+	inTurn(1, func(s *scale, _ int) { s.resident, s.peak = memory(b, s.node.PID()) })
 
 	t := newTable("Services of five endpoints, and one of 1,000; IPv4, vxlan backend, nftables engine; medians, the sizes taken in turn.")
 	defer t.Flush()

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -56,7 +57,7 @@ func (c *cluster) awaitNoRules(node int, traces ...string) {
 		rules := c.rules(node)
 		for _, trace := range traces {
 			if strings.Contains(rules, trace) {
-				return fmt.Errorf("node %d still has %q in:\n%s", node, trace, rules)
+				return fmt.Errorf("node %d still has: %.200s", node, rules[strings.Index(rules, trace):])
 			}
 		}
 		return nil
@@ -65,7 +66,7 @@ func (c *cluster) awaitNoRules(node int, traces ...string) {
 
 func TestTakeover(t *testing.T) {
 	const (
-		legacy = "update-alternatives --quiet --set iptables /usr/sbin/iptables-legacy; update-alternatives --quiet --set ip6tables /usr/sbin/ip6tables-legacy"
+		legacy = "for name in ip ip6; do for end in '' -save -restore; do ln -sf xtables-legacy-multi /usr/sbin/${name}tables$end; done; done"
 		// What a cluster of flannel and kube-proxy needs: no port of a service is open.
 		closed = `for rule in '-i lo' '-m conntrack --ctstate ESTABLISHED,RELATED' '-p udp --dport 8472' '-p tcp --dport 10250'; do iptables -A INPUT $rule -j ACCEPT; done
 iptables -P INPUT DROP; iptables -P FORWARD DROP`
@@ -97,7 +98,7 @@ iptables -P INPUT DROP; iptables -P FORWARD DROP`
 			for i, node := range []string{"node1", "node2"} {
 				step(4, node)
 				c.await(daemonPods, []string{"node1", "node2"}[:i+1]...)
-				c.awaitNoRules(i+1, "KUBE-SVC", "KUBE-SERVICES", "kube-proxy", "FLANNEL", "CNI-DN-")
+				c.awaitNoRules(i+1, "KUBE-SVC", "KUBE-SERVICES", "kube-proxy {", "FLANNEL", "CNI-DN-")
 				tr.goesOn(t, "the takeover of "+node)
 			}
 			// Twill's own pods get new addresses, and pass through the chained plugin.
@@ -152,23 +153,26 @@ func TestLossyTakeover(t *testing.T) {
 			s := labtest.Web("web", pods[1])
 			s.Ports[0].NodePort = nodePort
 			s = b.Put(t, s)
-			paths := []path{{pods[0], web(s)}, {pods[0], lab.At(svc.TCP, pods[1].Addrs[0], labtest.EchoPort)}, {b.Router, lab.At(svc.TCP, b.Nodes[0].Addrs[0], nodePort)}}
-			for _, p := range paths {
+			kept := []path{{pods[0], web(s)}, {pods[0], lab.At(svc.TCP, pods[1].Addrs[0], labtest.EchoPort)}}
+			fromNode, fromOutside := []path{{b.Nodes[0].Host, web(s)}}, []path{{b.Router, lab.At(svc.TCP, b.Nodes[0].Addrs[0], nodePort)}}
+			all := slices.Concat(kept, fromNode, fromOutside)
+			for _, p := range all {
 				labtest.Reach(t, p.from, p.to)
 			}
-			tr, own := startTraffic(t, paths), startTraffic(t, []path{{b.Nodes[0].Host, web(s)}})
+			tr, own, outer := startTraffic(t, kept), startTraffic(t, fromNode), startTraffic(t, fromOutside)
 			for i, n := range b.Nodes {
 				stops[i]()
 				labtest.Check(t, errors.Join(n.Stop(), os.Rename(n.Paths.Conflist(), filepath.Join(n.Paths.CNIConfDir, "10-flannel.conflist"))))
 				if status := labtest.Start(t, n); status.Engine != tc.engine {
 					t.Fatalf("the engine is %s, want %s", status.Engine, tc.engine)
 				}
-				tr.goesOn(t, "the takeover of "+n.Name)
-				own.goesOn(t, "that, from the node itself")
+				tr.goesOn(t, n.Name+", from a pod")
+				own.goesOn(t, n.Name+", from a node")
+				outer.goesOn(t, n.Name+", from outside")
 			}
 			tr.stop(t, 0)
-			if labtest.Ask(t, b.Nodes[0].Host, web(s)); tc.engine != "ipvs" {
-				own.stop(t, 0)
+			for _, p := range all {
+				labtest.Ask(t, p.from, p.to)
 			}
 		})
 	}

@@ -70,7 +70,8 @@ func (k *Kube) Register(t testing.TB, n *lab.Node, zone string, subnets []netip.
 	for _, addr := range n.Addrs {
 		addresses = append(addresses, corev1.NodeAddress{Type: corev1.NodeInternalIP, Address: addr.String()})
 	}
-	return k.Apply(t, fmt.Sprintf(`{apiVersion: v1, kind: Node, metadata: {name: %s, labels: {%s: %q}}, spec: {podCIDR: %s, podCIDRs: %s}, status: {addresses: %s}}`,
+	return k.Apply(t, fmt.Sprintf(`{apiVersion: v1, kind: Node, metadata: {name: %s, labels: {%s: %q},
+  annotations: {volumes.kubernetes.io/controller-managed-attach-detach: "true"}}, spec: {podCIDR: %s, podCIDRs: %s}, status: {addresses: %s}}`,
 		n.Name, corev1.LabelTopologyZone, zone, toJSON(append(subnets, netip.Prefix{})[0]), toJSON(subnets), toJSON(addresses)))
 }
 
