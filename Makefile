@@ -8,10 +8,10 @@ export CGO_ENABLED = 0
 # One set of flags lets builds, tests and packages share Go's cache.
 export GOFLAGS = -trimpath -buildvcs=false
 
-.PHONY: help build install dist image manifests demo test test-all test-matrix test-runtimes fuzz lint bench clean
+.PHONY: help build install dist image manifests demo test test-all test-matrix test-runtimes test-kubernetes fuzz lint bench clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 build: ## Build bin/twill and bin/twill-cni
 	$(GO) build -ldflags '-X main.stamp=$(VERSION)' -o bin/ ./cmd/...
@@ -47,6 +47,10 @@ test-runtimes: build ## Test the package under systemd, with real containers (De
 	tests/install-tools
 	@tests/run runtimes
 
+test-kubernetes: build ## Test on a real cluster; KUBE_BIN names the folder of Kubernetes' programs (Debian, as root)
+	tests/install-tools
+	@tests/run kubernetes
+
 fuzz: build ## Fuzz each parser for FUZZTIME (10s)
 	@tests/run fuzz
 
@@ -56,7 +60,7 @@ lint: ## Run golangci-lint and go vet
 	$(GO) vet ./...
 	$(GO) vet -C packaging ./...
 
-bench: build ## Measure backends and services; set FLANNELD and FLANNEL_CNI to compare with flannel
+bench: build ## Measure backends and services; set FLANNELD and FLANNEL_CNI to compare with flannel, and KUBE_BIN with kube-proxy
 	@tests/run bench
 
 clean: ## Remove what was built
