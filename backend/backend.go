@@ -11,6 +11,7 @@ import (
 	"math"
 	"net/netip"
 
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
@@ -43,6 +44,13 @@ type Options struct {
 	// Previous is the lease that this node last published, if it had one.
 	Previous subnet.Lease
 	Log      *slog.Logger
+	// Witness hears of what Sync has to write.
+	Witness repair.Witness
+}
+
+// A DropCounter is a Backend that forwards packets itself, and counts those that it drops, by reason.
+type DropCounter interface {
+	Drops() map[string]uint64
 }
 
 // Underlay is how this node reaches the others, in each enabled family.

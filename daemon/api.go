@@ -7,11 +7,13 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/http/pprof"
 	"os"
 	"sync"
 	"syscall"
 	"time"
 
+	"twill/internal/diagnose"
 	"twill/internal/localapi"
 	"twill/internal/pods"
 	"twill/internal/statefile"
@@ -104,7 +106,38 @@ func (d *Daemon) localHandler() http.Handler {
 	mux.HandleFunc("GET "+localapi.PathEndpoints, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
 		reply(w, http.StatusOK, s.feed.current())
 	}))
+	d.handleDiagnosis(mux)
 	return mux
+}
+
+// handleDiagnosis adds what must answer although the node is not ready.
+func (d *Daemon) handleDiagnosis(mux *http.ServeMux) {
+	inSession := func(path string, handle func(*session, http.ResponseWriter, *http.Request)) {
+		mux.HandleFunc("GET "+path, func(w http.ResponseWriter, r *http.Request) {
+			if s := d.session.Load(); s != nil {
+				handle(s, w, r)
+			} else {
+				d.whenReady(handle)(w, r)
+			}
+		})
+	}
+	inSession(localapi.PathPeers, func(s *session, w http.ResponseWriter, _ *http.Request) {
+		reply(w, http.StatusOK, s.monitor.Report(s.peers.sorted()))
+	})
+	inSession(localapi.PathProxied, func(s *session, w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, s.router.Proxied()) })
+	inSession(localapi.PathIntent, func(s *session, w http.ResponseWriter, r *http.Request) {
+		if node, err := s.describe(r.Context(), diagnose.DecodeQuery(r.URL.Query())); err != nil {
+			reply(w, http.StatusServiceUnavailable, localapi.Error{Reason: err.Error()})
+		} else {
+			reply(w, http.StatusOK, node)
+		}
+	})
+	mux.HandleFunc("GET "+localapi.PathLog, func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(d.tail.bytes()) })
+	mux.Handle("GET "+localapi.PathMetrics, d.metrics.Handler())
+	// The command line is left out, since it may hold the store's password.
+	mux.HandleFunc("GET "+localapi.PathProfiles, pprof.Index)
+	mux.HandleFunc("GET "+localapi.PathProfiles+"profile", pprof.Profile)
+	mux.HandleFunc("GET "+localapi.PathProfiles+"trace", pprof.Trace)
 }
 
 func (d *Daemon) whenReady(handle func(*session, http.ResponseWriter, *http.Request)) http.HandlerFunc {
@@ -139,7 +172,7 @@ func (d *Daemon) status(ctx context.Context) localapi.Status {
 		uplink := s.underlay[r.Family()]
 		status.Uplinks = append(status.Uplinks, localapi.Uplink{Interface: uplink.Name, Address: uplink.Addr, PublicIP: uplink.PublicIP})
 	}
-	status.DNS = s.dns.Load()
+	status.DNS, status.EngineReason = s.dns.Load(), s.router.EngineReason()
 	summary := s.router.Summary(ctx)
 	status.Services, status.Frontends = summary.Services, summary.Frontends
 	for _, notice := range summary.Notices {

@@ -64,7 +64,7 @@ func HandBack(ctx context.Context, o BackOptions) (err error) {
 		}
 	}
 	lists := slices.DeleteFunc(slices.Clone(s.saved.Files), func(path string) bool { return filepath.Ext(path) == "" })
-	return errors.Join(statefile.Remove(append(lists, p.Conflist(), p.ResolvConf())...), routing.Remove(p), removeOwnRoutes())
+	return errors.Join(statefile.Remove(append(lists, p.Conflist(), p.ResolvConf(), setupPath(p))...), routing.Remove(p), removeOwnRoutes())
 }
 
 func (o BackOptions) await(ctx context.Context, try func() error) error {

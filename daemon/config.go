@@ -46,7 +46,9 @@ type Config struct {
 	MarkMask         uint32
 	// ConntrackPerCore raises the machine's limit on tracked connections. Zero leaves it alone.
 	ConntrackPerCore int
-	Routing          routing.Settings
+	// CountBytes adds each service's packets and bytes to the metrics, at a small cost to every packet.
+	CountBytes bool
+	Routing    routing.Settings
 
 	// DNS serves the services' names to the node's pods, and passes other queries to the resolvers in ResolvConf.
 	DNS        bool
@@ -58,7 +60,7 @@ type Config struct {
 	ChainedPlugins []string
 
 	// Health, if valid, serves /healthz and /readyz as flanneld does. ProxyHealth and ProxyMode
-	// serve kube-proxy's /healthz and /livez, and its /proxyMode.
+	// serve kube-proxy's /healthz and /livez, and its /proxyMode with twill's /metrics.
 	Health, ProxyHealth, ProxyMode netip.AddrPort
 }
 

@@ -10,11 +10,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"reflect"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"twill/daemon/internal/metrics"
 	"twill/internal/retry"
 	"twill/internal/wake"
 	"twill/internal/watchdog"
@@ -34,6 +36,8 @@ type Daemon struct {
 	// etcd is the source, or nil in Kubernetes.
 	etcd    *etcdSource
 	health  *health
+	metrics *metrics.Metrics
+	tail    *logTail
 	started time.Time
 	state   *state
 
@@ -49,7 +53,10 @@ func New(c Config) (*Daemon, error) {
 	if err := errors.Join(c.adoptCredential(), c.Check()); err != nil {
 		return nil, err
 	}
-	d := &Daemon{config: c, health: newHealth(c.Log), networkChanged: wake.New()}
+	tail := new(logTail)
+	c.Log = slog.New(slog.NewMultiHandler(c.Log.Handler(), slog.NewTextHandler(tail, nil)))
+	d := &Daemon{config: c, health: newHealth(c.Log), tail: tail, networkChanged: wake.New()}
+	d.metrics = metrics.New(d.snapshot)
 	var err error
 	if c.Kubernetes.Enabled {
 		d.source, err = newKubeSource(&d.config)

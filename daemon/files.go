@@ -15,6 +15,7 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 
 	"twill/internal/layout"
+	"twill/internal/repair"
 	"twill/internal/statefile"
 	"twill/internal/watchdog"
 	"twill/subnet"
@@ -34,6 +35,9 @@ func (s *session) keepFiles(ctx context.Context) {
 		} else if s.health.unready(partFiles) == nil {
 			// By now the firewall has had the kernel load conntrack.
 			s.health.set(partConntrack, tuneConntrack(s.config.ConntrackPerCore))
+			if written {
+				s.repaired(repair.File, p.Conflist())
+			}
 			var err error
 			if list, err = s.writeFiles(ctx); err == nil {
 				s.health.set(partRuntimes, s.serveRuntimes(list))

@@ -41,6 +41,8 @@ const (
 	partCatalog     part = "catalog"
 	partAdoption    part = "adoption"
 	partRivals      part = "kube-proxy"
+	// This is followed by a family.
+	partProbes part = "probes-"
 	// These are named for their flags.
 	partProxyHealth part = "healthz-bind-address"
 	partProxyMode   part = "metrics-bind-address"

@@ -7,11 +7,12 @@ import (
 
 	"twill/backend"
 	"twill/internal/kernel"
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
 // enableForwarding makes the node a router in each enabled family.
-func enableForwarding(underlay backend.Underlay) error {
+func enableForwarding(underlay backend.Underlay, witness repair.Witness) error {
 	for family, uplink := range underlay {
 		forwarding := kernel.Sysctl("net/ipv4/ip_forward")
 		if family == subnet.IPv6 {
@@ -24,7 +25,8 @@ func enableForwarding(underlay backend.Underlay) error {
 				}
 			}
 		}
-		if _, err := forwarding.Set(1); err != nil {
+		changed, err := forwarding.Set(1)
+		if witness.Saw(changed, repair.Sysctl, string(forwarding)); err != nil {
 			return fmt.Errorf("turn on %s forwarding: %w", family, err)
 		}
 	}

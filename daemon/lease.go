@@ -77,6 +77,7 @@ func (s *session) keepLease(ctx, life context.Context, previous subnet.Lease, of
 			s.config.Log.Info("subnet held", "subnets", granted.lease.Subnets(), "publicIP", want.Blocks[0].PublicIP)
 		}
 		held, want = &granted, granted.lease
+		s.leaseEnd.Store(new(time.Now().Add(s.config.LeaseTTL)))
 		s.state.update(s.health, func(saved *savedState) {
 			saved.setLease(want, s.underlay, s.config.Store)
 			saved.Kubernetes, saved.Zone = s.config.Kubernetes.Enabled, s.zone

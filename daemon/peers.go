@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/bridge"
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
@@ -22,17 +24,25 @@ const (
 	peerRetry = time.Second
 )
 
-// A peerSet is the leases of the network, as the peer loop knows them.
+// A peerSet is the leases of the network, as the peer loop knows them. That loop alone changes it.
 type peerSet struct {
 	network subnet.Config
 	self    subnet.Lease
-	leases  map[netip.Prefix]subnet.Lease
+	// mu lets others read the leases.
+	mu     sync.Mutex
+	leases map[netip.Prefix]subnet.Lease
 	// skipped holds why each lease that is not routed to was left out.
 	skipped map[netip.Prefix]error
 }
 
+func newPeerSet(network subnet.Config, self subnet.Lease) *peerSet {
+	return &peerSet{network: network, self: self, leases: map[netip.Prefix]subnet.Lease{}, skipped: map[netip.Prefix]error{}}
+}
+
 // apply takes in news, and returns the blocks that leave and enter the backend's care.
 func (p *peerSet) apply(u subnet.Update) (gone, come []subnet.Block) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	if u.Full {
 		u.Deleted = slices.Collect(maps.Keys(p.leases))
 		clear(p.skipped)
@@ -85,6 +95,8 @@ func (p *peerSet) check(l subnet.Lease) error {
 }
 
 func (p *peerSet) sorted() []subnet.Lease {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	return slices.SortedFunc(maps.Values(p.leases), func(a, b subnet.Lease) int { return a.Key().Compare(b.Key()) })
 }
 
@@ -135,8 +147,11 @@ func (s *session) keepPeers(ctx context.Context) {
 	updates := make(chan subnet.Update)
 	wg.Go(func() { s.watchLeases(ctx, updates) })
 
-	peers := &peerSet{s.network, s.lease, map[netip.Prefix]subnet.Lease{}, map[netip.Prefix]error{}}
-	var loaded, unsaved bool
+	peers, measure := s.peers, s.metrics.Peers
+	var (
+		loaded, unsaved bool
+		heard           time.Time
+	)
 	save := func() {
 		if unsaved {
 			s.state.update(s.health, func(saved *savedState) { saved.Peers = peers.sorted() })
@@ -148,25 +163,30 @@ func (s *session) keepPeers(ctx context.Context) {
 	defer ticker.Stop()
 	for failure := error(nil); ; {
 		resync := failure != nil
+		s.repairing = false
 		select {
 		case <-ctx.Done():
 			return
 		case <-s.drifted:
-			resync = true
+			resync, s.repairing = true, !resync
 		case <-ticker.C:
 			save()
 		case u := <-updates:
 			gone, come := peers.apply(u)
-			loaded, unsaved = true, true
+			loaded, unsaved, heard = true, true, cmp.Or(heard, time.Now())
 			if resync = resync || u.Full; !resync {
-				resync = s.transport.Update(gone, come) != nil
+				resync = measure.Time(false, func() error { return s.transport.Update(gone, come) }) != nil
 			}
 		}
 		if !loaded {
 			continue
 		}
 		if resync {
-			failure = s.syncNode(peers.blocks())
+			failure = measure.Time(true, func() error { return s.syncNode(peers.blocks()) })
+		}
+		if failure == nil {
+			measure.Programmed(heard)
+			heard = time.Time{}
 		}
 		s.peerCount.Store(int64(len(peers.leases)))
 		if failure == nil || errors.Is(failure, backend.ErrSomePeers) {
@@ -178,12 +198,19 @@ func (s *session) keepPeers(ctx context.Context) {
 	}
 }
 
+// witness hears what the peer loop writes.
+func (s *session) witness(kind repair.Kind, name string) {
+	if s.repairing {
+		s.repaired(kind, name)
+	}
+}
+
 func (s *session) syncNode(peers []subnet.Block) error {
 	defer s.router.Moved()
-	if err := enableForwarding(s.underlay); err != nil {
+	if err := enableForwarding(s.underlay, s.witness); err != nil {
 		return err
 	}
-	if _, err := bridge.Ensure(s.lease.Subnets(), s.transport.MTU()); err != nil {
+	if _, err := bridge.Ensure(s.lease.Subnets(), s.transport.MTU(), s.witness); err != nil {
 		return err
 	}
 	return s.transport.Sync(s.lease, peers)

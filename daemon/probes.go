@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"twill/internal/localapi"
 	"twill/internal/retry"
 )
 
@@ -34,7 +35,7 @@ func (d *Daemon) keepProxyPort(ctx context.Context, addr netip.AddrPort, p part)
 		return
 	}
 	retry.Forever(ctx, func() {
-		if findRivals().kubeProxy {
+		if kubeProxys := addr.Port() == 10256 || addr.Port() == 10249; kubeProxys && findRivals().kubeProxy {
 			return
 		}
 		l, err := net.Listen("tcp", addr.String())
@@ -43,15 +44,18 @@ func (d *Daemon) keepProxyPort(ctx context.Context, addr netip.AddrPort, p part)
 			return
 		}
 		d.health.set(p, nil)
-		server := newHTTPServer(d.proxyHandler())
+		server := newHTTPServer(d.proxyHandler(p == partProxyMode))
 		defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 		_ = server.Serve(l) // It ends when it is closed.
 	})
 }
 
 // proxyHandler serves the paths of kube-proxy that balancers and scripts ask.
-func (d *Daemon) proxyHandler() http.Handler {
+func (d *Daemon) proxyHandler(withMetrics bool) http.Handler {
 	mux := http.NewServeMux()
+	if withMetrics {
+		mux.Handle(localapi.PathMetrics, d.metrics.Handler())
+	}
 	probe := func(asksEligible bool) http.HandlerFunc {
 		return func(w http.ResponseWriter, _ *http.Request) {
 			body := struct {

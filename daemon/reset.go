@@ -103,7 +103,7 @@ func dismantle(p layout.Paths, saved savedState) error {
 		errs = append(errs, err, pods.Erase(p), podrun.Forget(p),
 			kernel.DeleteLink(layout.Bridge), removeTunnels(saved.Tunnels, subnet.Config{}), statefile.Remove(p.SubnetFile))
 	}
-	return errors.Join(append(errs, routing.Remove(p), removeRoutes(), statefile.Remove(p.PluginBinary(), p.Socket(), p.ResolvConf()))...)
+	return errors.Join(append(errs, routing.Remove(p), removeRoutes(), statefile.Remove(p.PluginBinary(), p.Socket(), p.ResolvConf(), setupPath(p)))...)
 }
 
 func removeRoutes() error {

@@ -14,9 +14,11 @@ import (
 	"twill/daemon/internal/names"
 	"twill/daemon/internal/routing"
 	"twill/internal/bridge"
+	"twill/internal/diagnose"
 	"twill/internal/firewall"
 	"twill/internal/kernel"
 	"twill/internal/localapi"
+	"twill/internal/probe"
 	"twill/internal/retry"
 	"twill/internal/wake"
 	"twill/subnet"
@@ -45,7 +47,14 @@ type session struct {
 
 	// drifted tells the peer loop to compare the kernel afresh.
 	drifted   wake.Signal
+	peers     *peerSet
 	peerCount atomic.Int64
+	monitor   probe.Monitor
+	// repairing says that what the peer loop now writes, it has written before.
+	repairing bool
+	// leaseEnd is when the lease key ends, unless it is renewed.
+	leaseEnd atomic.Pointer[time.Time]
+	setup    diagnose.Setup
 }
 
 // serve runs one session and returns why it ended. It changes nothing on the node before the
@@ -64,7 +73,7 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 	if err := checkCollisions(network, d.config.Kubernetes.Enabled); err != nil {
 		return err
 	}
-	if s.transport, err = newBackend(backend.Options{Network: network, Underlay: s.underlay, Previous: previous, Log: d.config.Log}); err != nil {
+	if s.transport, err = newBackend(backend.Options{Network: network, Underlay: s.underlay, Previous: previous, Log: d.config.Log, Witness: s.witness}); err != nil {
 		return err
 	}
 
@@ -92,6 +101,7 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 	wg.Go(func() { s.router.Run(ctx) })
 	wg.Go(func() { s.forward(ctx) })
 	wg.Go(func() { s.keepPeers(ctx) })
+	wg.Go(func() { s.keepProbing(ctx) })
 	wg.Go(func() { s.followServices(ctx) })
 	opened := make(chan struct{})
 	wg.Go(func() { s.keepNames(ctx, sync.OnceFunc(func() { close(opened) })) })
@@ -105,7 +115,7 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 func (s *session) setUp() (err error) {
 	c := s.config
 	marks, _ := firewall.MarksIn(c.MarkMask) // New has checked it.
-	if _, err := bridge.Ensure(s.lease.Subnets(), s.transport.MTU()); err != nil {
+	if _, err := bridge.Ensure(s.lease.Subnets(), s.transport.MTU(), nil); err != nil {
 		return err
 	}
 	if err := removeTunnels(s.state.get().Tunnels, s.network); err != nil {
@@ -122,10 +132,18 @@ func (s *session) setUp() (err error) {
 		Firewall: firewall.Config{
 			Networks: s.network.Networks(), Subnets: s.lease.Subnets(), ServiceNetworks: s.network.ServiceNetworks(),
 			MTU: s.transport.MTU(), Marks: marks, Masquerade: c.Masquerade, MasqueradeExcept: c.MasqueradeExcept, FullyRandom: c.FullyRandom,
+			CountBytes: c.CountBytes,
 		},
-		Report: func(err error) { s.health.set(partServices, err) },
+		Report: func(err error) { s.health.set(partServices, err) }, Metrics: s.metrics.Services, Repaired: s.repaired,
 	})
-	return err
+	if err != nil {
+		return err
+	}
+	s.peers, s.setup = newPeerSet(s.network, s.lease), s.describeSetup(s.router.Rules(), settings)
+	if err := setupFormat.Save(setupPath(c.Paths), s.setup); err != nil {
+		c.Log.Warn("trace and doctor will need the daemon", "error", err)
+	}
+	return nil
 }
 
 // findZone returns the zone that the flags give, or else the cluster.

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
+	"twill/internal/cluster"
 	"twill/internal/identity"
 	"twill/internal/layout"
 	"twill/internal/statefile"
@@ -67,6 +68,16 @@ func peekState(p layout.Paths) savedState {
 
 // SavedNetwork returns the text of the network config that the node last had, or nil.
 func SavedNetwork(p layout.Paths) []byte { return peekState(p).Network }
+
+// SavedStore returns how the node last reached etcd, and whether that is enough to reach it now: a
+// password is never saved.
+func SavedStore(p layout.Paths) (store.Settings, bool) {
+	if credential, err := cluster.LoadCredential(p.StateDir); err == nil {
+		return credential.Store(), true
+	}
+	saved := peekState(p)
+	return saved.Store, saved.served() && !saved.Kubernetes && saved.Store.Username == ""
+}
 
 func (s *savedState) setTunnels(network subnet.Config) { s.Tunnels = layout.Tunnels(network) }
 

@@ -38,7 +38,7 @@ type pod struct {
 // makeVeth creates the pair with its far end already in the pod and named, in one step that a
 // kill cannot divide.
 func (p *pod) makeVeth() (err error) {
-	if p.bridge, err = bridge.Ensure(p.network.Subnets, p.network.MTU); err != nil {
+	if p.bridge, err = bridge.Ensure(p.network.Subnets, p.network.MTU, nil); err != nil {
 		return err
 	}
 	if p.mac == nil {

@@ -86,6 +86,14 @@ func (t *Table) Lookup(f Frontend) *Route {
 	return nil
 }
 
+// Claims returns the routes that one owner asks for, whether or not they are in force.
+func (t *Table) Claims(id ID) []*Route {
+	if o := t.owners[id]; o != nil {
+		return o.routes
+	}
+	return nil
+}
+
 // Len returns how many routes are in force.
 func (t *Table) Len() int { return len(t.claims) }
 

@@ -74,7 +74,12 @@ func (in *inbound) receive(s *socket) error {
 		own := in.peers.admitted(in.from[i].addr())
 		for len(data) > 0 {
 			packet := data[:min(size, len(data))]
-			if data = data[len(packet):]; isFor(packet, own) {
+			switch data = data[len(packet):]; {
+			case own == nil:
+				in.peers.drops[stranger].Add(1)
+			case !isFor(packet, own):
+				in.peers.drops[misdirected].Add(1)
+			default:
 				in.add(packet)
 			}
 		}

@@ -62,6 +62,8 @@ func (o *outbound) run(q queue) error {
 		}
 		if n > 0 && o.sizes[0] <= o.mtu {
 			o.send(n)
+		} else {
+			o.peers.drops[oversized].Add(uint64(max(n, 1)))
 		}
 	}
 }
@@ -71,6 +73,10 @@ func (o *outbound) run(q queue) error {
 func (o *outbound) send(count int) {
 	node, ok := o.peers.nodeFor(o.buffers[0][:o.sizes[0]])
 	if !ok {
+		// The kernel's own multicasts, which every link gets, are no loss.
+		if dst, _ := destination(o.buffers[0][:o.sizes[0]]); !dst.IsMulticast() {
+			o.peers.drops[noPeer].Add(uint64(count))
+		}
 		return
 	}
 	s := o.sockets[subnet.FamilyOf(node)]
@@ -86,7 +92,7 @@ func (o *outbound) send(count int) {
 	// The kernel refuses to segment for a path with a smaller MTU, or through IPsec. It takes
 	// the same datagrams one by one, and fragments them.
 	if sent < count {
-		o.sendFrom(s, sent, count, 1)
+		o.peers.drops[sendFailed].Add(uint64(count - o.sendFrom(s, sent, count, 1)))
 	}
 }
 

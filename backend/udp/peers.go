@@ -20,6 +20,8 @@ type peerTable struct {
 	lengths []int
 	// senders counts the subnets at each public address.
 	senders map[netip.Addr]int
+	// drops needs no lock.
+	drops drops
 }
 
 func (t *peerTable) replace(own []netip.Prefix, peers []subnet.Block) {

@@ -24,6 +24,7 @@ import (
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
 	"twill/internal/layout"
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
@@ -40,6 +41,7 @@ type Backend struct {
 	port     uint16
 	mtu      int
 	log      *slog.Logger
+	witness  repair.Witness
 	routes   *routes.Table
 	peers    peerTable
 	// index is the device's, as of the last Sync.
@@ -55,7 +57,7 @@ func New(o backend.Options) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Backend{underlay: o.Underlay, port: o.Network.Backend.Port, mtu: mtu, log: o.Log}
+	b := &Backend{underlay: o.Underlay, port: o.Network.Backend.Port, mtu: mtu, log: o.Log, witness: o.Witness}
 	b.routes = routes.New(o, func(subnet.Block) (kernel.Route, error) { return kernel.Route{Link: b.index}, nil })
 	return b, nil
 }
@@ -76,14 +78,14 @@ func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 		return err
 	}
 	b.index = link.Attrs().Index
-	if err := kernel.Raise(link, b.mtu); err != nil {
+	if err := kernel.Raise(link, b.mtu, b.witness); err != nil {
 		return err
 	}
 	var addrs []netip.Prefix
 	for _, own := range self.Subnets() {
 		addrs = append(addrs, ipmath.Host(own.Addr()))
 	}
-	if _, err := kernel.SyncAddresses(link, addrs); err != nil {
+	if err := kernel.SyncAddresses(link, addrs, b.witness); err != nil {
 		return err
 	}
 	return b.routes.Sync(peers)

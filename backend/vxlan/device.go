@@ -14,19 +14,21 @@ import (
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
 	"twill/internal/layout"
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
 // A device is the tunnel of one family.
 type device struct {
-	want netlink.Vxlan
-	log  *slog.Logger
+	want    netlink.Vxlan
+	log     *slog.Logger
+	witness repair.Witness
 	// index is the link's, as of the last ensure.
 	index int
 }
 
 // newDevice keeps the MAC that peers know: the existing device's, or else the last one published.
-func newDevice(c subnet.BackendConfig, uplink backend.Uplink, mtu int, previous subnet.Block, log *slog.Logger) (*device, error) {
+func newDevice(c subnet.BackendConfig, uplink backend.Uplink, mtu int, previous subnet.Block, o backend.Options) (*device, error) {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.MTU, attrs.HardwareAddr = layout.VXLAN(subnet.FamilyOf(uplink.Addr), c.VNI), mtu, kernel.RandomMAC()
 	link, err := kernel.FindLink(attrs.Name)
@@ -35,7 +37,7 @@ func newDevice(c subnet.BackendConfig, uplink backend.Uplink, mtu int, previous 
 	} else if published, err := parseMAC(previous.BackendData); err == nil {
 		attrs.HardwareAddr = published[:]
 	}
-	return &device{log: log, want: netlink.Vxlan{
+	return &device{log: o.Log, witness: o.Witness, want: netlink.Vxlan{
 		LinkAttrs: attrs, VxlanId: c.VNI, Port: int(c.Port), GBP: c.GBP, Learning: c.Learning,
 		VtepDevIndex: uplink.Index, SrcAddr: uplink.Addr.AsSlice(),
 	}}, err
@@ -55,17 +57,17 @@ func (d *device) ensure(own netip.Prefix) error {
 	}
 	d.index = link.Attrs().Index
 	if !bytes.Equal(link.Attrs().HardwareAddr, d.want.HardwareAddr) {
+		d.witness.Saw(true, repair.Device, d.want.Name)
 		if err := netlink.LinkSetHardwareAddr(link, d.want.HardwareAddr); err != nil {
 			return fmt.Errorf("set the MAC of %s: %w", d.want.Name, err)
 		}
 	}
-	if err := kernel.Raise(link, d.want.MTU); errors.Is(err, unix.EADDRINUSE) {
+	if err := kernel.Raise(link, d.want.MTU, d.witness); errors.Is(err, unix.EADDRINUSE) {
 		return fmt.Errorf("%w; something else listens on UDP port %d: stop it or change Backend.Port", err, d.want.Port)
 	} else if err != nil {
 		return err
 	}
-	_, err = kernel.SyncAddresses(link, []netip.Prefix{ipmath.Host(own.Addr())})
-	return err
+	return kernel.SyncAddresses(link, []netip.Prefix{ipmath.Host(own.Addr())}, d.witness)
 }
 
 // fits reports whether a link has the settings that cannot be changed in place.

@@ -10,11 +10,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 
 	"twill/backend"
 	"twill/backend/internal/routes"
 	"twill/internal/kernel"
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
@@ -39,7 +41,7 @@ func New(o backend.Options) (*Backend, error) {
 	b.routes = routes.New(o, b.route)
 	for family, uplink := range o.Underlay {
 		previous, _ := o.Previous.Block(family)
-		if b.devices[family], err = newDevice(b.config, uplink, mtu, previous, o.Log); err != nil {
+		if b.devices[family], err = newDevice(b.config, uplink, mtu, previous, o); err != nil {
 			return nil, err
 		}
 	}
@@ -67,7 +69,9 @@ func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 		if err != nil {
 			return err
 		}
-		errs = append(errs, d.change(have, desiredEntries(family, peers)))
+		want := desiredEntries(family, peers)
+		d.witness.Saw(!maps.Equal(have.neighbours, want.neighbours) || !maps.Equal(have.forwarding, want.forwarding), repair.Neighbour, d.want.Name)
+		errs = append(errs, d.change(have, want))
 	}
 	return routes.SomePeers(append(errs, b.routes.Sync(peers))...)
 }

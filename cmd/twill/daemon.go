@@ -28,10 +28,11 @@ type daemonFlags struct {
 	healthIP      netip.Addr
 	healthPort    uint16
 	printVersion  bool
+	logFormat     outputFlag
 }
 
 func newDaemonFlags() *daemonFlags {
-	return &daemonFlags{Config: daemon.DefaultConfig(), healthIP: netip.IPv4Unspecified()}
+	return &daemonFlags{Config: daemon.DefaultConfig(), healthIP: netip.IPv4Unspecified(), logFormat: outputFlag{formatText, []string{string(formatText), string(formatJSON)}}}
 }
 
 func newDaemonCommand() *cobra.Command {
@@ -51,7 +52,9 @@ func newDaemonCommand() *cobra.Command {
 				_, err := fmt.Fprintln(cmd.ErrOrStderr(), version())
 				return err
 			}
-			f.Log = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+			if f.Log = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)); f.logFormat.format == formatJSON {
+				f.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
+			}
 			d, err := daemon.New(f.Config)
 			if err != nil {
 				return usageError{err}
@@ -88,6 +91,7 @@ func (f *daemonFlags) addNodeFlags(flags *pflag.FlagSet) {
 
 	flags.Var(valueOf(&f.healthIP, "ip", parseAddr), "healthz-ip", "address of /healthz and /readyz")
 	flags.Uint16Var(&f.healthPort, "healthz-port", 0, "`port` of /healthz and /readyz; 0 is off")
+	flags.Var(&f.logFormat, "log-format", "text or json")
 	addPathFlags(flags, &f.Paths)
 	flags.StringVar(&f.Plugin, "cni-plugin", "", "`file` to install as the CNI binary, if not the twill-cni beside twill")
 	flags.StringArrayVar(&f.ChainedPlugins, "cni-chain", nil, "`JSON` entry of a plugin to run after twill's; may be repeated")
@@ -106,7 +110,8 @@ func (f *daemonFlags) addServiceFlags(flags *pflag.FlagSet) {
 	flags.Uint32Var(&f.MarkMask, "mark-mask", f.MarkMask, "the three `bits` of the packet mark that twill may use")
 	flags.Lookup("mark-mask").DefValue = "0x" + strconv.FormatUint(uint64(f.MarkMask), 16)
 	flags.Var(textValue(&f.ProxyHealth, "ip:port"), "healthz-bind-address", "where to serve kube-proxy's /healthz and /livez, as a rule 0.0.0.0:10256")
-	flags.Var(textValue(&f.ProxyMode, "ip:port"), "metrics-bind-address", "where to serve kube-proxy's /proxyMode, as a rule 127.0.0.1:10249")
+	flags.Var(textValue(&f.ProxyMode, "ip:port"), "metrics-bind-address", "where to serve /metrics and kube-proxy's /proxyMode, such as 0.0.0.0:10249")
+	flags.BoolVar(&f.CountBytes, "metrics-service-bytes", false, "count each service's packets and bytes, beside its connections")
 }
 
 func (f *daemonFlags) addKubernetesFlags(flags *pflag.FlagSet) {

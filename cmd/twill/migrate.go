@@ -112,7 +112,7 @@ func (f *migrateFlags) report(cmd *cobra.Command) (*migrate.Report, error) {
 }
 
 func printReport(w io.Writer, r *migrate.Report) error {
-	var b strings.Builder
+	var b page
 	if len(r.Blockers) == 0 {
 		b.WriteString("Nothing stands in the way.\n")
 	}
@@ -124,7 +124,7 @@ func printReport(w io.Writer, r *migrate.Report) error {
 			fmt.Fprintf(&b, "\n%s\n", section.title)
 		}
 		for _, item := range section.items {
-			b.WriteString(wrapped("- ", item))
+			b.say("- ", item)
 		}
 	}
 	if len(r.Settings) > 0 {
@@ -137,7 +137,7 @@ func printReport(w io.Writer, r *migrate.Report) error {
 		b.WriteString("\nSteps\n")
 	}
 	for i, step := range r.Steps {
-		b.WriteString(wrapped(fmt.Sprint(i+1, ". "), step.Text))
+		b.say(fmt.Sprint(i+1, ". "), step.Text)
 		for _, command := range step.Commands {
 			fmt.Fprintf(&b, "     %s\n", printable(command))
 		}

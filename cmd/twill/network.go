@@ -40,6 +40,7 @@ type networkEdit struct {
 	file               string
 	networks, services []netip.Prefix
 	backend, domain    string
+	mtu                uint16
 	force              bool
 }
 
@@ -47,6 +48,7 @@ func (e *networkEdit) addFlags(flags *pflag.FlagSet) {
 	flags.Var(listOf(&e.networks, "cidrs", parsePrefix), "network", "the pod network: a range of either family, or one of each")
 	flags.Var(listOf(&e.services, "cidrs", parsePrefix), "service-network", "the range of cluster IPs, likewise")
 	flags.StringVar(&e.backend, "backend", "", "`type` of backend: vxlan (a new network's default), host-gw or udp")
+	flags.Uint16Var(&e.mtu, "mtu", 0, "`size` of the largest packet between nodes, where the path is narrower than the uplink")
 	flags.StringVar(&e.domain, "cluster-domain", "", "`domain` of the services' names; by default cluster.local")
 }
 
@@ -86,7 +88,7 @@ func newNetworkSetCommand() *cobra.Command {
 
 // text returns the config to write: the one given, or the store's, with what the flags change.
 func (e *networkEdit) text(cmd *cobra.Command, args []string, s *store.Store) (text []byte, err error) {
-	edits := len(e.networks)+len(e.services) > 0 || e.backend+e.domain != ""
+	edits := len(e.networks)+len(e.services) > 0 || e.backend+e.domain != "" || e.mtu != 0
 	switch {
 	case len(args) > 0 && e.file != "":
 		return nil, usagef("give the JSON or --file, not both")
@@ -172,13 +174,17 @@ func (e *networkEdit) apply(text []byte) ([]byte, error) {
 	if e.domain != "" {
 		put(config, "ClusterDomain", e.domain)
 	}
-	if e.backend != "" {
-		backend := object{}
-		_ = json.Unmarshal(config.take("Backend"), &backend) // One that is missing or wrong is replaced.
-		if backend == nil {
-			backend = object{}
+	if e.backend != "" || e.mtu != 0 {
+		var backend object
+		if json.Unmarshal(config.take("Backend"), &backend) != nil || backend == nil {
+			backend = object{"Type": []byte(`"udp"`)} // That is what a config without one means.
 		}
-		put(backend, "Type", e.backend)
+		if e.backend != "" {
+			put(backend, "Type", e.backend)
+		}
+		if e.mtu != 0 {
+			put(backend, "MTU", e.mtu)
+		}
 		put(config, "Backend", backend)
 	}
 	return json.Marshal(config)

@@ -79,19 +79,14 @@ func printTable(w io.Writer, rows [][]string) error {
 	return table.Flush()
 }
 
-// wrapped breaks a text into lines of at most 80 columns, the first after a lead and the others below it.
-func wrapped(lead, text string) string {
-	const columns = 80
-	lines, line := "", lead
-	for i, word := range strings.Fields(text) {
-		if word = printable(word); i > 0 && len(line)+1+len(word) > columns {
-			lines, line = lines+line+"\n", strings.Repeat(" ", len(lead))
-		} else if i > 0 {
-			line += " "
-		}
-		line += word
+// show writes a value as -o asks: as JSON, or as draw puts it on a page.
+func show[T any](cmd *cobra.Command, output *outputFlag, value T, draw func(*page)) error {
+	if output.format == formatJSON {
+		return printJSON(cmd.OutOrStdout(), value)
 	}
-	return lines + line + "\n"
+	var p page
+	draw(&p)
+	return p.writeTo(cmd.OutOrStdout())
 }
 
 // printable quotes text that a terminal would act on, since names come from users and the store.

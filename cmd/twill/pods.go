@@ -23,10 +23,10 @@ func newPodsCommand() *cobra.Command {
 		if err != nil && len(records) == 0 {
 			return err
 		}
-		return errors.Join(printAs(cmd, output, append([]pods.Record{}, records...), podRows(records...)), err)
+		return errors.Join(show(cmd, output, append([]pods.Record{}, records...), func(p *page) { p.table(podRows(records...)) }), err)
 	}
 	cmd.AddCommand(newPodsLabelCommand())
-	return cmd
+	return watchable(cmd)
 }
 
 func podRows(records ...pods.Record) [][]string {
@@ -45,7 +45,7 @@ func pairsCell(pairs map[string]string) string {
 	for _, key := range slices.Sorted(maps.Keys(pairs)) {
 		texts = append(texts, key+"="+pairs[key])
 	}
-	return strings.Join(texts, ",")
+	return strings.Join(texts, ", ")
 }
 
 func newPodsLabelCommand() *cobra.Command {
@@ -78,7 +78,7 @@ func newPodsLabelCommand() *cobra.Command {
 			return err
 		}
 		_, _ = askDaemon[struct{}](cmd, paths, localapi.PathPodsChanged) // A daemon that is away reads the records when it starts.
-		return printTable(cmd.OutOrStdout(), podRows(record))
+		return printFitted(cmd.OutOrStdout(), podRows(record))
 	}
 	return cmd
 }

@@ -2,15 +2,19 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
+	"math"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"twill/internal/diagnose"
 	"twill/internal/layout"
 	"twill/internal/localapi"
 	"twill/internal/servicefile"
@@ -25,6 +29,52 @@ const formatYAML outputFormat = "yaml"
 type shownService struct {
 	svc.Service
 	Current []svc.Endpoint `json:"currentEndpoints"`
+	// Connections counts the open ones that this node has given to each endpoint. It is nil away from a node.
+	Connections map[netip.Addr]int `json:"connections,omitzero"`
+}
+
+func runDir(cmd *cobra.Command) layout.Paths {
+	return layout.Paths{RunDir: cmd.Flag("run-dir").Value.String()}
+}
+
+// orFromDaemon has a command that reads etcd take its services from the daemon instead, on a node of Kubernetes.
+func orFromDaemon(cmd *cobra.Command, run func(*cobra.Command, []string, []shownService) error) *cobra.Command {
+	fromStore := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if namesStore(cmd) {
+			return fromStore(cmd, args)
+		}
+		if node, err := describeNode(cmd, runDir(cmd), diagnose.Query{}); err != nil || !node.Kubernetes {
+			return fromStore(cmd, args)
+		}
+		node, err := describeNode(cmd, runDir(cmd), diagnose.Query{Words: args, Others: map[bool]int{true: math.MaxInt}[len(args) == 0]})
+		if err != nil {
+			return err
+		}
+		shown := []shownService{}
+		for _, s := range node.Services {
+			shown = append(shown, shownService{Service: s, Current: append([]svc.Endpoint{}, s.Endpoints...)})
+		}
+		slices.SortFunc(shown, func(a, b shownService) int { return cmp.Compare(a.ID(), b.ID()) })
+		return run(cmd, args, shown)
+	}
+	return watchable(cmd)
+}
+
+// countConnections does nothing where the command does not run on a node of the service's cluster.
+func (s *shownService) countConnections(cmd *cobra.Command) error {
+	node, _ := describeNode(cmd, runDir(cmd), diagnose.Query{Words: []string{string(s.ID())}})
+	if node == nil || namesStore(cmd) {
+		return nil
+	}
+	flows, err := node.Flows(cmd.Context())
+	s.Connections = map[netip.Addr]int{}
+	for _, f := range flows {
+		if f.Open && slices.ContainsFunc(node.Routes, func(r *svc.Route) bool { return r.Frontend == f.Frontend && r.Owner == s.ID() }) {
+			s.Connections[f.Endpoint.Addr()]++
+		}
+	}
+	return err
 }
 
 // withCurrent adds what selectors have picked and checks have found: as the node's daemon knows it,
@@ -37,7 +87,7 @@ func withCurrent(cmd *cobra.Command, s *store.Store, services ...svc.Service) ([
 	)
 	if slices.ContainsFunc(services, func(s svc.Service) bool { return s.Varies() }) {
 		if !namesStore(cmd) {
-			local, _ = askDaemon[map[svc.ID][]svc.Endpoint](cmd, layout.Paths{RunDir: cmd.Flag("run-dir").Value.String()}, localapi.PathEndpoints)
+			local, _ = askDaemon[map[svc.ID][]svc.Endpoint](cmd, runDir(cmd), localapi.PathEndpoints)
 		}
 		selections, err = etcd.New(s).Selections(cmd.Context())
 	}
@@ -51,7 +101,7 @@ func withCurrent(cmd *cobra.Command, s *store.Store, services ...svc.Service) ([
 		if !known {
 			current = slices.Concat(service.Endpoints, published[service.ID()])
 		}
-		shown[i] = shownService{service, append([]svc.Endpoint{}, current...)}
+		shown[i] = shownService{Service: service, Current: append([]svc.Endpoint{}, current...)}
 	}
 	return shown, err
 }
@@ -59,53 +109,63 @@ func withCurrent(cmd *cobra.Command, s *store.Store, services ...svc.Service) ([
 func newServiceListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List the services", Args: cobra.NoArgs}
 	output := addOutputFlag(cmd.Flags(), formatYAML)
-	return withStore(cmd, func(cmd *cobra.Command, _ []string, s *store.Store) error {
+	list := func(cmd *cobra.Command, _ []string, shown []shownService) error {
+		if output.format == formatYAML {
+			return printYAML(cmd.OutOrStdout(), shown...)
+		}
+		return show(cmd, output, shown, func(p *page) { p.services(shown) })
+	}
+	return orFromDaemon(withStore(cmd, func(cmd *cobra.Command, _ []string, s *store.Store) error {
 		all, err := etcd.New(s).List(cmd.Context())
 		if err != nil {
 			return err
 		}
 		shown, err := withCurrent(cmd, s, all.Put...)
-		switch out := cmd.OutOrStdout(); {
-		case err != nil:
-		case output.format == formatJSON:
-			err = printJSON(out, shown)
-		case output.format == formatYAML:
-			err = printYAML(out, all.Put...)
-		default:
-			err = printServices(out, shown)
+		if err == nil {
+			err = list(cmd, nil, shown)
 		}
 		for _, id := range slices.Sorted(maps.Keys(all.Invalid)) {
 			cmd.PrintErrf("twill: service %q cannot be read: %s\n", id, printable(all.Invalid[id].Error()))
 			err = cmp.Or(err, error(exitStatus(statusFailure)))
 		}
 		return err
-	})
+	}), list)
 }
 
 func newServiceShowCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "show NAME", Short: "Show a service; -o yaml gives a file for `twill apply`", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{
+		Use: "show NAME", Short: "Show a service, with its endpoints' health and connections; -o yaml gives a file for `twill apply`", Args: cobra.ExactArgs(1),
+	}
 	output := addOutputFlag(cmd.Flags(), formatYAML)
-	return withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
+	one := func(cmd *cobra.Command, args []string, found []shownService) error {
+		switch {
+		case len(found) == 0:
+			return fmt.Errorf("this node routes no service %q; `twill service list` has those that it does", args[0])
+		case len(found) > 1:
+			return fmt.Errorf("%d services are named %q; write its namespace too, as in %s", len(found), args[0], found[0].ID())
+		case output.format == formatYAML:
+			return printYAML(cmd.OutOrStdout(), found[0])
+		}
+		s := &found[0]
+		err := s.countConnections(cmd)
+		return errors.Join(show(cmd, output, s, func(p *page) { p.service(*s) }), err)
+	}
+	return orFromDaemon(withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
 		service, err := etcd.New(s).Get(cmd.Context(), svc.ID(args[0]))
 		if err != nil {
 			return err
 		}
-		switch shown, err := withCurrent(cmd, s, service); {
-		case err != nil:
+		shown, err := withCurrent(cmd, s, service)
+		if err != nil {
 			return err
-		case output.format == formatJSON:
-			return printJSON(cmd.OutOrStdout(), shown[0])
-		case output.format == formatYAML:
-			return printYAML(cmd.OutOrStdout(), service)
-		default:
-			return printService(cmd.OutOrStdout(), shown[0])
 		}
-	})
+		return one(cmd, args, shown)
+	}), one)
 }
 
-func printYAML(w io.Writer, services ...svc.Service) error {
+func printYAML(w io.Writer, services ...shownService) error {
 	for i, s := range services {
-		document, err := servicefile.Marshal(s)
+		document, err := servicefile.Marshal(s.Service)
 		if err != nil {
 			return err
 		}
@@ -119,8 +179,8 @@ func printYAML(w io.Writer, services ...svc.Service) error {
 	return nil
 }
 
-func printServices(w io.Writer, services []shownService) error {
-	rows := [][]string{{"NAME", "CLUSTER-IP", "PORTS", "READY"}}
+func (p *page) services(services []shownService) {
+	rows := [][]string{{"NAME", "CLUSTER-IP", "READY", "PORTS"}}
 	for _, s := range services {
 		ready := 0
 		for _, e := range s.Current {
@@ -128,12 +188,12 @@ func printServices(w io.Writer, services []shownService) error {
 				ready++
 			}
 		}
-		rows = append(rows, []string{string(s.ID()), joined(s.ClusterIPs), portsCell(s.Ports), fmt.Sprintf("%d/%d", ready, len(s.Current))})
+		rows = append(rows, []string{string(s.ID()), joined(s.ClusterIPs), fmt.Sprintf("%d/%d", ready, len(s.Current)), strings.ReplaceAll(portsCell(s.Ports), ",", ", ")})
 	}
-	return printTable(w, rows)
+	p.table(rows)
 }
 
-func printService(w io.Writer, s shownService) error {
+func (p *page) service(s shownService) {
 	var rows [][]string
 	add := func(set bool, label, text string) {
 		if set {
@@ -145,8 +205,8 @@ func printService(w io.Writer, s shownService) error {
 	add(len(s.ExternalIPs) > 0, "External IP", joined(s.ExternalIPs))
 	add(len(s.LoadBalancerIPs) > 0, "Load balancer", joined(s.LoadBalancerIPs))
 	add(len(s.SourceRanges) > 0, "Source ranges", joined(s.SourceRanges))
-	for _, p := range s.Ports {
-		add(true, "Port", portText(p))
+	for _, port := range s.Ports {
+		add(true, "Port", portText(port))
 	}
 	add(s.HealthCheckNodePort != 0, "Health check", fmt.Sprint("node port ", s.HealthCheckNodePort))
 	add(s.InternalPolicy != svc.Cluster, "Internal policy", s.InternalPolicy.String())
@@ -164,7 +224,11 @@ func printService(w io.Writer, s shownService) error {
 		if e.Pod != "" {
 			what = e.Pod + " on " + e.Node
 		}
-		add(true, "Endpoint", strings.TrimSuffix(fmt.Sprintf("%s, %s, %s: %s", e.Addr, what, e.State, e.Failure), ": "))
+		text := strings.TrimSuffix(fmt.Sprintf("%s, %s, %s: %s", e.Addr, what, e.State, e.Failure), ": ")
+		if s.Connections != nil {
+			text += fmt.Sprintf("; %d open from this node", s.Connections[e.Addr])
+		}
+		add(true, "Endpoint", text)
 	}
-	return printTable(w, rows)
+	p.table(rows)
 }

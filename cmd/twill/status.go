@@ -1,9 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"strings"
 	"time"
 
@@ -13,40 +13,47 @@ import (
 	"twill/internal/localapi"
 )
 
+// daemonPatience is far above the time that the busiest daemon takes to answer.
+const daemonPatience = 30 * time.Second
+
 func askDaemon[T any](cmd *cobra.Command, paths layout.Paths, path string) (T, error) {
-	ctx, cancel := context.WithTimeout(cmd.Context(), 30*time.Second)
+	ctx, cancel := context.WithTimeout(cmd.Context(), daemonPatience)
 	defer cancel()
 	return localapi.Get[T](ctx, paths.Socket(), path)
+}
+
+// A shownStatus is the node's, with its peers'.
+type shownStatus struct {
+	localapi.Status
+	PeerStates []localapi.Peer `json:"peerStates"`
 }
 
 func newStatusCommand() *cobra.Command {
 	var paths layout.Paths
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show how this node is",
-		Long:  "Show how this node is. The exit status is 1 unless it is ready for pods.",
+		Short: "Show how this node is, and which peers it reaches",
+		Long:  "Show how this node is, and which peers it reaches. The exit status is 1 unless it is ready for pods.",
 		Args:  cobra.NoArgs,
 	}
 	addRunDirFlag(cmd.Flags(), &paths)
 	output := addOutputFlag(cmd.Flags())
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		status, err := askDaemon[localapi.Status](cmd, paths, localapi.PathStatus)
-		switch {
-		case err != nil:
-		case output.format == formatJSON:
-			err = printJSON(cmd.OutOrStdout(), status)
-		default:
-			err = printStatus(cmd.OutOrStdout(), status)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		var s shownStatus
+		if s.Status, err = askDaemon[localapi.Status](cmd, paths, localapi.PathStatus); err != nil {
+			return err
 		}
-		if err == nil && !status.Ready {
+		peers, _ := askDaemon[[]localapi.Peer](cmd, paths, localapi.PathPeers) // A daemon without a subnet has none.
+		s.PeerStates = append([]localapi.Peer{}, peers...)
+		if err = show(cmd, output, s, func(p *page) { p.status(s.Status); p.peers(peers) }); err == nil && !s.Ready {
 			return exitStatus(statusFailure)
 		}
 		return err
 	}
-	return cmd
+	return watchable(cmd)
 }
 
-func printStatus(w io.Writer, s localapi.Status) error {
+func (p *page) status(s localapi.Status) {
 	state := "not ready"
 	if s.Ready {
 		state = "ready"
@@ -64,17 +71,36 @@ func printStatus(w io.Writer, s localapi.Status) error {
 		rows = append(rows, []string{"Peers", fmt.Sprint(s.Peers)}, []string{"Pods", fmt.Sprint(s.Pods)},
 			[]string{"Services", fmt.Sprintf("%d, engine %s", s.Services, s.Engine)})
 	}
+	if s.EngineReason != "" {
+		rows = append(rows, []string{"", "because " + s.EngineReason})
+	}
 	if s.DNS != nil {
 		rows = append(rows, []string{"DNS", joined(s.DNS.Servers) + ", for " + s.DNS.Search[0]})
 	}
-	for _, p := range s.Problems {
-		label := "Warning"
-		if p.Blocking {
-			label = "Problem"
-		}
-		for line := range strings.SplitSeq(p.Message, "\n") {
-			rows = append(rows, []string{label, line})
+	for _, problem := range s.Problems {
+		for line := range strings.SplitSeq(problem.Message, "\n") {
+			rows = append(rows, []string{map[bool]string{false: "Warning", true: "Problem"}[problem.Blocking], line})
 		}
 	}
-	return printTable(w, rows)
+	p.table(rows)
+}
+
+func (p *page) peers(peers []localapi.Peer) {
+	const most = 20
+	if len(peers) == 0 {
+		return
+	}
+	rows := [][]string{{"PEER", "SUBNET", "ADDRESS", "ROUND TRIP"}}
+	for _, peer := range localapi.WorstFirst(peers)[:min(len(peers), most)] {
+		state := string(peer.State)
+		if peer.State == localapi.Reachable {
+			state = milliseconds(peer.RTTSeconds)
+		}
+		rows = append(rows, []string{cmp.Or(peer.Node, "-"), peer.Subnet.String(), peer.PublicIP.String(), state})
+	}
+	if more := len(peers) - most; more > 0 {
+		rows = append(rows, []string{fmt.Sprintf("and %d more, which -o json lists", more)})
+	}
+	p.WriteString("\n")
+	p.table(rows)
 }

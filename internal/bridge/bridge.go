@@ -12,12 +12,13 @@ import (
 
 	"twill/internal/kernel"
 	"twill/internal/layout"
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
 // Ensure makes the bridge exist, up, with the gateway address of each subnet. Several processes
 // may call it at once.
-func Ensure(subnets []netip.Prefix, mtu int) (netlink.Link, error) {
+func Ensure(subnets []netip.Prefix, mtu int, witness repair.Witness) (netlink.Link, error) {
 	link, err := kernel.FindLink(layout.Bridge)
 	if link == nil && err == nil {
 		link, err = create()
@@ -35,11 +36,10 @@ func Ensure(subnets []netip.Prefix, mtu int) (netlink.Link, error) {
 	if err := checkOwner(link, gateways); err != nil {
 		return nil, err
 	}
-	if err := kernel.Raise(link, mtu); err != nil {
+	if err := kernel.Raise(link, mtu, witness); err != nil {
 		return nil, err
 	}
-	_, err = kernel.SyncAddresses(link, gateways)
-	return link, err
+	return link, kernel.SyncAddresses(link, gateways, witness)
 }
 
 func create() (netlink.Link, error) {

@@ -36,7 +36,6 @@ type Options struct {
 type demo struct {
 	out     io.Writer
 	cluster *lab.Cluster
-	engine  string
 	client  *lab.Pod
 	servers map[string]*lab.Pod
 	service svc.Frontend
@@ -58,7 +57,7 @@ func Run(ctx context.Context, out io.Writer, o Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.cluster.Close()) }()
-	for _, step := range []func(context.Context) error{d.startNodes, d.startPods, d.createService, d.sendRequests, d.drawPath} {
+	for _, step := range []func(context.Context) error{d.startNodes, d.startPods, d.createService, d.sendRequests, d.trace} {
 		if err := step(ctx); err != nil {
 			return err
 		}
@@ -86,8 +85,7 @@ func (d *demo) startNodes(ctx context.Context) error {
 			return err
 		}
 		if rows = append(rows, fmt.Sprintf("  %-8s %-12s pods in %s", n.Name, n.Addrs[0], status.Subnets[0])); len(rows) == nodes {
-			d.engine = status.Engine
-			d.say("Three nodes and etcd, in namespaces. Backend %s, service engine %s.\n%s", status.Backend, d.engine, strings.Join(rows, "\n"))
+			d.say("Three nodes and etcd, in namespaces. Backend %s, service engine %s.\n%s", status.Backend, status.Engine, strings.Join(rows, "\n"))
 		}
 	}
 	return nil
@@ -162,4 +160,11 @@ func (d *demo) sendRequests(ctx context.Context) error {
 		d.say("  %d  answered by %s on %s, which saw it come from %s", i, answer.Server, d.servers[answer.Server].Node.Name, answer.Client)
 	}
 	return nil
+}
+
+func (d *demo) trace(context.Context) error {
+	args := []string{"trace", "--probe", "client", "web"}
+	printed, err := d.client.Node.Twill(append(args, "--timeout", patience.String())...)
+	d.say("\n$ twill %s\n%s", strings.Join(args, " "), strings.TrimSpace(printed))
+	return err
 }

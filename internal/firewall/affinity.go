@@ -80,7 +80,7 @@ func (a *affinity) emit(family family, chain string, p pool, frontend string, em
 	t, number := a.table, a.number(p)
 	carried := meta(nftables.TypeClassID, expr.MetaKeyPRIORITY)
 	chosen := t.onDemand("chosen"+family.suffix, func(s *set) {
-		s.key, s.data, s.learned = typeOf(family.saddr, carried), typeOf(family.endpoint()...), true
+		s.key, s.data, s.learned, s.limit = typeOf(family.saddr, carried), typeOf(family.endpoint()...), true, maxLearned
 		for _, hook := range []string{"remember-prerouting", "remember-output"} {
 			s.rules = append(s.rules, newRule(hook, "a new connection may carry a pool's number", isNew(), family.only(), jump("remember")))
 		}

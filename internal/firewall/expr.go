@@ -59,15 +59,22 @@ type family struct {
 }
 
 func familyOf(network, subnet netip.Prefix) family {
-	f := family{suffix: "4", number: unix.NFPROTO_IPV4, network: network, subnet: subnet, multicast: netip.MustParsePrefix("224.0.0.0/4")}
+	f := family{suffix: suffixOf(network.Addr()), number: unix.NFPROTO_IPV4, network: network, subnet: subnet, multicast: netip.MustParsePrefix("224.0.0.0/4")}
 	kind, source, original := nftables.TypeIPAddr, uint32(12), expr.CtKeyDSTIP
 	if network.Addr().Is6() {
-		f.suffix, f.number, f.multicast = "6", unix.NFPROTO_IPV6, netip.MustParsePrefix("ff00::/8")
+		f.number, f.multicast = unix.NFPROTO_IPV6, netip.MustParsePrefix("ff00::/8")
 		kind, source, original = nftables.TypeIP6Addr, 8, expr.CtKeyDSTIP6
 	}
 	f.saddr, f.daddr = payload(kind, expr.PayloadBaseNetworkHeader, source), payload(kind, expr.PayloadBaseNetworkHeader, source+kind.Bytes)
 	f.originalDaddr = conntrack(kind, original)
 	return f
+}
+
+func suffixOf(addr netip.Addr) string {
+	if addr.Is4() {
+		return "4"
+	}
+	return "6"
 }
 
 func (f family) holds(addr netip.Addr) bool { return addr.Is4() == f.network.Addr().Is4() }

@@ -32,6 +32,7 @@ const (
 	priorityLeftover = 101  // input: what IPVS passed on
 	prioritySNAT     = 99   // ahead of what flannel may have left at 100
 	priorityAdmitted = 1000 // forward: after any host firewall
+	priorityCount    = 1000 // input and postrouting: only what gets that far
 )
 
 // sharedTable is the name of the table that all engines share, and the start of every other's.
@@ -78,6 +79,8 @@ type Config struct {
 	FullyRandom      bool
 	// LoopbackAnywhere says that route_localnet is on for every link, not only for the bridge.
 	LoopbackAnywhere bool
+	// CountBytes counts each frontend's packets and bytes, beside its connections.
+	CountBytes bool
 }
 
 // A Firewall is a node's tables. It is for use by one goroutine.
@@ -97,7 +100,14 @@ func New(c Config) (*Firewall, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &Firewall{config: c, conn: conn}
+	f := describe(c)
+	f.conn = conn
+	return f, nil
+}
+
+// describe returns the tables that every engine has, without a way to the kernel.
+func describe(c Config) *Firewall {
+	f := &Firewall{config: c}
 	for i, network := range c.Networks {
 		f.families = append(f.families, familyOf(network, c.Subnets[i]))
 	}
@@ -108,7 +118,7 @@ func New(c Config) (*Firewall, error) {
 		}
 		return Translation{Targets: r.Targets}
 	})
-	return f, nil
+	return f
 }
 
 func connect() (*nftables.Conn, error) {

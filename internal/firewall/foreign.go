@@ -100,7 +100,7 @@ func (f *Firewall) foreignChains(hook *nftables.ChainHook) ([]*nftables.Chain, e
 	}
 	return slices.DeleteFunc(chains, func(c *nftables.Chain) bool {
 		routed := slices.Contains([]byte{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, byte(c.Table.Family))
-		return !routed || c.Hooknum == nil || *c.Hooknum != *hook || c.Table.Name == sharedTable || strings.HasPrefix(c.Table.Name, sharedTable+"-")
+		return !routed || c.Hooknum == nil || *c.Hooknum != *hook || isOurs(c.Table.Name)
 	}), nil
 }
 

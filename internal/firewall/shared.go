@@ -36,6 +36,9 @@ func (f *Firewall) shared() *table {
 	t.hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, prioritySNAT)
 	t.rule("postrouting", "what stays on the node keeps its source", linkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), verdict(expr.VerdictAccept))
 
+	t.hook("count-input", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityCount)
+	t.hook("count-postrouting", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, priorityCount)
+
 	f.martianRules(t, f.families[0])
 	for _, family := range f.families {
 		frontends := t.pin("frontends"+family.suffix, family.frontend()...)
@@ -48,6 +51,7 @@ func (f *Firewall) shared() *table {
 		t.rule("admit", "service traffic may pass a host firewall", family.only(), member(frontends, family.original()...), setMark(f.config.Marks.Admit))
 
 		sourceRules(t, family)
+		f.trafficRules(t, family, frontends)
 		f.guardRules(t, family, frontends)
 		f.serviceMasqueradeRules(t, family, frontends)
 		if f.config.Masquerade {

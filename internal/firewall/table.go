@@ -49,6 +49,8 @@ type set struct {
 	shared bool
 	// learned says that packets fill the set. An element with no key keeps it in use.
 	learned bool
+	// limit is how many elements they may make.
+	limit uint32
 	// stale, if set, hears of each key that a Sync removes.
 	stale func(key []byte)
 
@@ -124,7 +126,7 @@ func (t *table) onDemand(name string, define func(*set)) *set {
 func (t *table) nftSet(s *set) *nftables.Set {
 	n := &nftables.Set{Table: &t.Table, Name: s.name, KeyType: s.key, DataType: s.data, IsMap: s.data.Bytes > 0}
 	if s.learned {
-		n.Dynamic, n.HasTimeout, n.Size = true, true, maxLearned
+		n.Dynamic, n.HasTimeout, n.Size = true, true, s.limit
 	}
 	return n
 }

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"twill/internal/repair"
+
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -70,16 +72,16 @@ func AddAddress(link netlink.Link, addr netip.Prefix) error {
 }
 
 // SyncAddresses makes a link of ours hold exactly want, beside its link-local addresses.
-func SyncAddresses(link netlink.Link, want []netip.Prefix) (changed bool, err error) {
+func SyncAddresses(link netlink.Link, want []netip.Prefix, witness repair.Witness) error {
 	have, err := Addresses(link)
 	if err != nil {
-		return false, err
+		return err
 	}
 	var errs []error
 	// Removing first keeps a new address from becoming a secondary that goes with the old one.
 	for _, addr := range have {
 		if !slices.Contains(want, addr) {
-			changed = true
+			witness.Saw(true, repair.Address, addr.String())
 			if err := netlink.AddrDel(link, &netlink.Addr{IPNet: IPNet(addr)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 				errs = append(errs, fmt.Errorf("remove address %s from %s: %w", addr, link.Attrs().Name, err))
 			}
@@ -87,9 +89,9 @@ func SyncAddresses(link netlink.Link, want []netip.Prefix) (changed bool, err er
 	}
 	for _, addr := range want {
 		if !slices.Contains(have, addr) {
-			changed = true
+			witness.Saw(true, repair.Address, addr.String())
 			errs = append(errs, AddAddress(link, addr))
 		}
 	}
-	return changed, errors.Join(errs...)
+	return errors.Join(errs...)
 }

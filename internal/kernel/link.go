@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net"
 
+	"twill/internal/repair"
+
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -57,8 +59,9 @@ func DeleteLink(name string) error {
 }
 
 // Raise gives a link of ours its MTU and sets it up, writing only what differs.
-func Raise(link netlink.Link, mtu int) error {
+func Raise(link netlink.Link, mtu int, witness repair.Witness) error {
 	attrs := link.Attrs()
+	witness.Saw(attrs.MTU != mtu || attrs.Flags&net.FlagUp == 0, repair.Device, attrs.Name)
 	if attrs.MTU != mtu {
 		if err := netlink.LinkSetMTU(link, mtu); err != nil {
 			return fmt.Errorf("set the MTU of %s to %d: %w", attrs.Name, mtu, err)

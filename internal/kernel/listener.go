@@ -55,17 +55,38 @@ func (l Listener) Answers(f svc.Frontend) bool {
 		(bound == addr || bound.IsUnspecified() && (bound.Is6() || addr.Is4()))
 }
 
-// Process returns the name of the process that holds the socket, and a description with its id. It
-// cannot see one outside this process's PID namespace.
-func (l Listener) Process() (name, description string) {
+// A Process is one that holds a socket.
+type Process struct {
+	Name string
+	ID   int
+}
+
+func (p Process) String() string {
+	if p.ID == 0 {
+		return "a process that twill cannot see"
+	}
+	return fmt.Sprintf("the process %q (pid %d)", p.Name, p.ID)
+}
+
+// Process returns the one that holds the socket, or the zero Process.
+func (l Listener) Process() Process { return Processes([]Listener{l})[l] }
+
+// Processes returns those that hold some sockets. It cannot see one outside this process's PID namespace.
+func Processes(listeners []Listener) map[Listener]Process {
+	wanted, found := map[string]Listener{}, map[Listener]Process{}
+	for _, l := range listeners {
+		wanted["socket:["+l.inode+"]"] = l
+	}
 	descriptors, _ := filepath.Glob("/proc/[0-9]*/fd/*") // The pattern is well formed.
-	for _, path := range descriptors {
-		if target, _ := os.Readlink(path); target == "socket:["+l.inode+"]" {
-			dir := filepath.Dir(filepath.Dir(path))
+	for i := 0; i < len(descriptors) && len(wanted) > 0; i++ {
+		target, _ := os.Readlink(descriptors[i])
+		if l, ok := wanted[target]; ok {
+			dir := filepath.Dir(filepath.Dir(descriptors[i]))
 			comm, _ := os.ReadFile(filepath.Join(dir, "comm"))
-			name = strings.TrimSuffix(string(comm), "\n")
-			return name, fmt.Sprintf("the process %q (pid %s)", name, filepath.Base(dir))
+			id, _ := strconv.Atoi(filepath.Base(dir))
+			found[l] = Process{strings.TrimSuffix(string(comm), "\n"), id}
+			delete(wanted, target)
 		}
 	}
-	return "", "a process that twill cannot see"
+	return found
 }

@@ -145,6 +145,8 @@ func fromNetlink(r netlink.Route) (RouteKey, Route) {
 type Destination struct {
 	Prefix netip.Prefix
 	Link   string
+	// Ours says that twill made the route, and Connected that an address of the link did.
+	Ours, Connected bool
 }
 
 // Destinations lists where the machine's routes lead. It leaves out default routes, and the halves
@@ -159,7 +161,7 @@ func Destinations() ([]Destination, error) {
 	var all []Destination
 	for _, r := range routes {
 		const widest = 7
-		if d := (Destination{Prefix(r.Dst), "no link"}); d.Prefix.Bits() >= widest {
+		if d := (Destination{Prefix(r.Dst), "no link", r.Protocol == Protocol, r.Protocol == unix.RTPROT_KERNEL}); d.Prefix.Bits() >= widest && r.Type != unix.RTN_THROW {
 			if link, err := netlink.LinkByIndex(r.LinkIndex); err == nil {
 				d.Link = link.Attrs().Name
 			}

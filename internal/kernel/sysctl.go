@@ -53,8 +53,21 @@ func (s Sysctl) Raise(value int) (changed bool, err error) {
 
 // AtLeast reports whether the kernel is of a version or later. It is for what no probe can show.
 func AtLeast(major, minor int) bool {
-	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
 	var have [2]int
-	_, _ = fmt.Sscanf(string(release), "%d.%d", &have[0], &have[1]) // An unreadable version counts as old.
+	_, _ = fmt.Sscanf(Release(), "%d.%d", &have[0], &have[1]) // An unreadable version counts as old.
 	return have[0] > major || have[0] == major && have[1] >= minor
+}
+
+// Release returns the kernel's.
+func Release() string {
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease") // Without it, the release is not known.
+	return strings.TrimSpace(string(release))
+}
+
+// BridgeNetfilter returns the setting that shows netfilter the packets of one family that a bridge passes on.
+func BridgeNetfilter(ipv4 bool) Sysctl {
+	if ipv4 {
+		return "net/bridge/bridge-nf-call-iptables"
+	}
+	return "net/bridge/bridge-nf-call-ip6tables"
 }

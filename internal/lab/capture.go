@@ -14,8 +14,9 @@ const vxlanPort, udpPort = 8472, 8285
 
 // A Packet is a TCP or UDP packet that passed a link.
 type Packet struct {
-	Link     string
-	Outgoing bool
+	Link string
+	// Stray says that a bridge flooded it to a host that it is not for.
+	Outgoing, Stray bool
 	Header
 	// Inner is the packet that it carries, if it is a tunnel's.
 	Inner *Header
@@ -24,8 +25,9 @@ type Packet struct {
 // A Header is what the lab reads of a packet.
 type Header struct {
 	From, To netip.AddrPort
-	// SYN says that the packet opens a TCP connection.
-	SYN bool
+	UDP      bool
+	// SYN says that the packet opens a TCP connection, and SYNACK that it accepts one.
+	SYN, SYNACK bool
 }
 
 // A Capture holds the packets that have passed a host's links.
@@ -69,6 +71,7 @@ func (c *Capture) Stop() (packets []Packet, err error) {
 		if p, ok := parsePacket(buffer[:n]); ok {
 			link := from.(*unix.SockaddrLinklayer)
 			p.Link, p.Outgoing = names[link.Ifindex], link.Pkttype == unix.PACKET_OUTGOING
+			p.Stray = link.Pkttype == unix.PACKET_OTHERHOST && p.Link == "eth0"
 			packets = append(packets, p)
 		}
 	}
@@ -103,10 +106,10 @@ func parseHeader(data []byte) (h Header, payload []byte, ok bool) {
 	}
 	switch {
 	case protocol == unix.IPPROTO_UDP && len(data) >= 8:
-		payload = data[8:]
+		payload, h.UDP = data[8:], true
 	case protocol == unix.IPPROTO_TCP && len(data) >= 20:
 		const syn, ack = 0x02, 0x10
-		h.SYN = data[13]&(syn|ack) == syn
+		h.SYN, h.SYNACK = data[13]&(syn|ack) == syn, data[13]&(syn|ack) == syn|ack
 	default:
 		return h, nil, false
 	}

@@ -23,13 +23,24 @@ const maxAnswer = 256 << 20
 //
 // It speaks HTTP/1.0 itself, where an answer is simply all that precedes the end of the stream:
 // net/http would double the size of the CNI binary and lengthen every pod's start.
-func Get[T any](ctx context.Context, socket, path string) (T, error) {
-	var value T
-	answer, err := exchange(ctx, socket, "GET "+path+" HTTP/1.0\r\n\r\n")
+func Get[T any](ctx context.Context, socket, path string) (value T, err error) {
+	body, err := GetText(ctx, socket, path)
 	if err != nil {
 		return value, err
 	}
-	return parseAnswer[T](answer)
+	if err := json.Unmarshal(body, &value); err != nil {
+		return value, fmt.Errorf("read the twill daemon's answer: %w", err)
+	}
+	return value, nil
+}
+
+// GetText is Get for an answer that need not be JSON.
+func GetText(ctx context.Context, socket, path string) ([]byte, error) {
+	answer, err := exchange(ctx, socket, "GET "+path+" HTTP/1.0\r\n\r\n")
+	if err != nil {
+		return nil, err
+	}
+	return parseAnswer(answer)
 }
 
 func exchange(ctx context.Context, socket, request string) ([]byte, error) {
@@ -56,11 +67,10 @@ func exchange(ctx context.Context, socket, request string) ([]byte, error) {
 	return answer, nil
 }
 
-func parseAnswer[T any](answer []byte) (T, error) {
-	var value T
+func parseAnswer(answer []byte) ([]byte, error) {
 	head, body, complete := bytes.Cut(answer, []byte("\r\n\r\n"))
 	if !complete {
-		return value, errors.New("the twill daemon hung up without an answer")
+		return nil, errors.New("the twill daemon hung up without an answer")
 	}
 	line, _, _ := bytes.Cut(head, []byte("\r\n"))
 	if _, status, _ := bytes.Cut(line, []byte(" ")); !bytes.HasPrefix(status, []byte("200")) {
@@ -68,10 +78,7 @@ func parseAnswer[T any](answer []byte) (T, error) {
 		if json.Unmarshal(body, refusal) != nil || refusal.Reason == "" {
 			refusal.Reason = fmt.Sprintf("the twill daemon answered %q; it may be an older release", status)
 		}
-		return value, refusal
+		return nil, refusal
 	}
-	if err := json.Unmarshal(body, &value); err != nil {
-		return value, fmt.Errorf("read the twill daemon's answer: %w", err)
-	}
-	return value, nil
+	return body, nil
 }

@@ -48,7 +48,7 @@ func FuzzParseAnswer(f *testing.F) {
 	f.Add([]byte("HTTP/1.0 200 OK\r\n\r\n{\"mtu\":1450}"))
 	f.Add([]byte("HTTP/1.0 503 Service Unavailable\r\nA: b\r\n\r\n{\"reason\":\"x\"}"))
 	f.Fuzz(func(t *testing.T, answer []byte) {
-		if _, err := parseAnswer[Network](answer); err == nil && !strings.Contains(string(answer), " 200") {
+		if _, err := parseAnswer(answer); err == nil && !strings.Contains(string(answer), " 200") {
 			t.Errorf("%q was taken for a success", answer)
 		} else if err != nil && err.Error() == "" {
 			t.Errorf("%q gave an error that says nothing", answer)

@@ -2,6 +2,7 @@ package localapi
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 )
 
@@ -10,6 +11,45 @@ const PathStatus = "/v1/status"
 
 // PathStore answers with the daemon's settings for etcd, so that commands on a node need none.
 const PathStore = "/v1/store"
+
+// The paths that explain a node.
+const (
+	// PathPeers answers with a Peer for each subnet of each other node.
+	PathPeers = "/v1/peers"
+	// PathIntent takes a diagnose.Query, and answers with a diagnose.Node.
+	PathIntent = "/v1/intent"
+	// PathProxied answers with the connections that the userspace engine carries.
+	PathProxied = "/v1/proxied"
+	// PathLog, PathMetrics and PathProfiles answer as text, Prometheus and pprof have it.
+	PathLog      = "/v1/log"
+	PathMetrics  = "/metrics"
+	PathProfiles = "/debug/pprof/"
+)
+
+// A PeerState is what the last probe over the overlay found.
+type PeerState string
+
+// The states.
+const (
+	Unreachable PeerState = "unreachable"
+	Unprobed    PeerState = "unprobed"
+	Reachable   PeerState = "reachable"
+)
+
+// A Peer is one subnet of another node.
+type Peer struct {
+	Node       string       `json:"node,omitempty"`
+	Subnet     netip.Prefix `json:"subnet"`
+	PublicIP   netip.Addr   `json:"publicIP"`
+	State      PeerState    `json:"state"`
+	RTTSeconds float64      `json:"rttSeconds,omitempty"`
+}
+
+// WorstFirst returns peers with the unreachable ones moved to the front.
+func WorstFirst(peers []Peer) []Peer {
+	rank := map[PeerState]int{Unreachable: -1}
+	return slices.SortedStableFunc(slices.Values(peers), func(a, b Peer) int { return rank[a.State] - rank[b.State] })
+}
 
 // Status is the state of a node. What the daemon does not know yet is left out.
 type Status struct {
@@ -28,10 +68,12 @@ type Status struct {
 	Peers   int            `json:"peers"`
 	Pods    int            `json:"pods"`
 
-	Engine    string `json:"engine,omitempty"`
-	Services  int    `json:"services"`
-	Frontends int    `json:"frontends"`
-	DNS       *DNS   `json:"dns,omitempty"`
+	Engine string `json:"engine,omitempty"`
+	// EngineReason says why it is that one.
+	EngineReason string `json:"engineReason,omitempty"`
+	Services     int    `json:"services"`
+	Frontends    int    `json:"frontends"`
+	DNS          *DNS   `json:"dns,omitempty"`
 }
 
 // An Uplink is where the node's tunnel packets of one family leave.

@@ -77,3 +77,13 @@ func onOwnThread(enter, f func() error) error {
 	}()
 	return <-done
 }
+
+// Visit is Do for the namespace that a file names.
+func Visit(path string, f func() error) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return (&Namespace{file}).Do(f)
+}

@@ -4,12 +4,15 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
+	"twill/internal/layout"
 	"twill/subnet"
 )
 
@@ -95,4 +98,19 @@ func (b *Book) next(s netip.Prefix, index int) (netip.Addr, error) {
 			return netip.Addr{}, fmt.Errorf("%w in %s; stop a pod, or give nodes larger subnets with SubnetLen", ErrExhausted, s)
 		}
 	}
+}
+
+// Usage returns how many of a subnet's addresses are reserved, and how many it has for pods. It needs no lock.
+func Usage(p layout.Paths, s netip.Prefix) (used int, size float64) {
+	files, _ := os.ReadDir(filepath.Join(p.CNIDataDir, "networks", layout.CNINetwork)) // There is none before the first pod.
+	for _, file := range files {
+		if addr, err := netip.ParseAddr(file.Name()); err == nil && s.Contains(addr) {
+			used++
+		}
+	}
+	// The tunnel and the bridge have the first two, and IPv4's broadcasts the last.
+	if size = math.Ldexp(1, s.Addr().BitLen()-s.Bits()) - 2; s.Addr().Is4() {
+		size--
+	}
+	return used, size
 }

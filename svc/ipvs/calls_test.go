@@ -31,7 +31,7 @@ func countCalls(t testing.TB, services, many int) (report string) {
 	marks, _ := firewall.MarksIn(firewall.DefaultMarkMask)
 
 	labtest.Check(t, labtest.Namespace(t).Do(func() error {
-		_, err := bridge.Ensure(node.Subnets, 1400)
+		_, err := bridge.Ensure(node.Subnets, 1400, nil)
 		labtest.Check(t, err)
 		var (
 			engine *ipvs.Engine

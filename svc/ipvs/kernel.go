@@ -20,6 +20,7 @@ const idleTimeout = 24 * time.Hour
 // api is the part of the kernel's IPVS that the engine uses. Each call is one netlink request.
 type api interface {
 	GetServices() ([]*ipvs.Service, error)
+	GetService(*ipvs.Service) (*ipvs.Service, error)
 	NewService(*ipvs.Service) error
 	UpdateService(*ipvs.Service) error
 	DelService(*ipvs.Service) error

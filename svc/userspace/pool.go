@@ -33,8 +33,8 @@ type memory struct {
 
 // A flow is one client's connection to an endpoint.
 type flow struct {
-	endpoint netip.AddrPort
-	end      func()
+	client, endpoint netip.AddrPort
+	end              func()
 	// deadline is set once the endpoint has stopped serving.
 	deadline time.Time
 }
@@ -106,13 +106,13 @@ func (p *pool) pick(client netip.Addr, inside bool) (first int, targets []svc.Ta
 }
 
 // track notes a client's flow until the returned function is called.
-func (p *pool) track(client netip.Addr, endpoint netip.AddrPort, end func()) (untrack func()) {
-	f := &flow{endpoint: endpoint, end: end}
+func (p *pool) track(client, endpoint netip.AddrPort, end func()) (untrack func()) {
+	f := &flow{client: client, endpoint: endpoint, end: end}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.flows[f] = true
 	if seconds := p.route.AffinitySeconds; seconds > 0 {
-		p.clients[client] = memory{endpoint, time.Now().Add(time.Duration(seconds) * time.Second)}
+		p.clients[client.Addr()] = memory{endpoint, time.Now().Add(time.Duration(seconds) * time.Second)}
 	}
 	if p.protocol == svc.UDP && !p.route.Serves(endpoint) {
 		end() // It left while the flow was being made.

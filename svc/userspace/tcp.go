@@ -60,8 +60,9 @@ func (e *Engine) relay(client *net.TCPConn, is4 bool) {
 	if p == nil {
 		return
 	}
-	from := client.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
-	for endpoint := range e.candidates(p, from) {
+	from := client.RemoteAddr().(*net.TCPAddr).AddrPort()
+	from = netip.AddrPortFrom(from.Addr().Unmap(), from.Port())
+	for endpoint := range e.candidates(p, from.Addr()) {
 		server, err := (&net.Dialer{Timeout: dialTimeout}).DialTCP(e.closing, "tcp", netip.AddrPort{}, endpoint)
 		if err != nil {
 			continue

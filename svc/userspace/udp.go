@@ -109,7 +109,7 @@ func (e *Engine) exchange(p *pool, client, endpoint netip.AddrPort, last []byte,
 	defer server.Close()
 	ctx, end := context.WithCancelCause(e.closing)
 	defer end(nil)
-	defer p.track(client.Addr(), endpoint, func() { end(nil) })()
+	defer p.track(client, endpoint, func() { end(nil) })()
 	seat := e.udpRoom.enter(func() { end(nil) })
 	defer e.udpRoom.leave(seat)
 	e.workers.Go(func() {

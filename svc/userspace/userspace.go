@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/firewall"
+	"twill/internal/kernel"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -62,7 +63,7 @@ func New(f *firewall.Firewall, c Config) *Engine {
 	descriptors := min(limit.Cur, 1<<24)
 	e.tcpRoom, e.udpRoom.size = make(chan struct{}, descriptors/2/6), int(descriptors/4)
 	f.AddDNAT("userspace", func(r *svc.Route) (t firewall.Translation) {
-		if p := e.pools[r.Frontend]; p != nil && proxied(r) {
+		if p := e.pools[r.Frontend]; p != nil && Proxies(r) {
 			socket := []svc.Target{{Addr: p.socket, Weight: 1}}
 			if len(r.Targets) > 0 {
 				t.Targets = socket
@@ -77,15 +78,15 @@ func New(f *firewall.Firewall, c Config) *Engine {
 	return e
 }
 
-// proxied reports whether a route goes through the proxy. SCTP is translated in the kernel.
-func proxied(r *svc.Route) bool { return r.Kind != svc.HostPort && r.Frontend.Protocol != svc.SCTP }
+// Proxies reports whether a route goes through the proxy. SCTP is translated in the kernel.
+func Proxies(r *svc.Route) bool { return r.Kind != svc.HostPort && r.Frontend.Protocol != svc.SCTP }
 
 // Shortfall declares what the engine cannot do.
 func (*Engine) Shortfall(r *svc.Route) error {
 	switch {
 	case r.Kind == svc.HostPort:
 		return nil
-	case !proxied(r):
+	case !Proxies(r):
 		return errors.New("the userspace engine does not proxy SCTP: the kernel picks an endpoint at random, without retries or affinity")
 	case r.KeepSource:
 		return errors.New("the userspace engine hides the client's address, also under a local external traffic policy")
@@ -117,7 +118,7 @@ func (e *Engine) Update(gone, come []*svc.Route) error {
 func (e *Engine) change(had []svc.Frontend, come []*svc.Route, translate func() error) error {
 	wanted, deadline := map[svc.Frontend]bool{}, time.Now().Add(e.config.DrainTimeout)
 	for _, r := range come {
-		if wanted[r.Frontend] = proxied(r); !proxied(r) {
+		if wanted[r.Frontend] = Proxies(r); !Proxies(r) {
 			continue
 		}
 		p, err := e.ensurePool(r)
@@ -204,6 +205,20 @@ func (e *Engine) Repliers(r *svc.Route) []netip.AddrPort {
 		return []netip.AddrPort{p.socket}
 	}
 	return r.Serving
+}
+
+// Flows returns the connections through the proxy. Any goroutine may call it.
+func (e *Engine) Flows() (flows []kernel.Flow) {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	for frontend, p := range e.pools {
+		p.mu.Lock()
+		for f := range p.flows {
+			flows = append(flows, kernel.Flow{Client: f.client, Frontend: frontend, Endpoint: f.endpoint, Open: true})
+		}
+		p.mu.Unlock()
+	}
+	return flows
 }
 
 // Close ends every connection through the proxy.

@@ -82,7 +82,7 @@ func onNode(engine string, use func(*node) error) error {
 		return err
 	}
 	return ns.Do(func() error {
-		if _, err := bridge.Ensure(svctest.Node().Subnets, 1400); err != nil {
+		if _, err := bridge.Ensure(svctest.Node().Subnets, 1400, nil); err != nil {
 			return err
 		}
 		n := &node{name: engine, stateDir: dir}

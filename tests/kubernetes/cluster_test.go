@@ -197,8 +197,9 @@ func startTraffic(t *testing.T, paths []path) traffic {
 		// Two, since a service has more than one endpoint.
 		conns = append(conns, labtest.Dial(t, p.from, p.to), labtest.Dial(t, p.from, p.to))
 	}
-	turns := make(chan int, len(conns))
+	turns, broken := make(chan int, len(conns)), make([]error, len(conns))
 	for i := range conns {
+		conns[i].SetPatience(labtest.Patience() / 2) // So that one which hangs fails before the wait for it does.
 		turns <- i
 	}
 	rate := max(100/labtest.Slowdown(), 10)
@@ -206,8 +207,10 @@ func startTraffic(t *testing.T, paths []path) traffic {
 		long: labtest.Repeat(2*rate, len(conns), func(int) error {
 			i := <-turns
 			defer func() { turns <- i }()
-			_, err := conns[i].Ask(2000)
-			return paths[i/2].blame(err)
+			if broken[i] == nil {
+				_, broken[i] = conns[i].Ask(2000)
+			}
+			return paths[i/2].blame(broken[i])
 		}),
 		short: labtest.Repeat(rate, 1000, func(n int) error {
 			p := paths[n%len(paths)]

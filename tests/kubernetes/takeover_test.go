@@ -170,7 +170,8 @@ func TestLossyTakeover(t *testing.T) {
 				own.goesOn(t, n.Name+", from a node")
 				outer.goesOn(t, n.Name+", from outside")
 			}
-			tr.stop(t, 0)
+			tr.long.Stop(t, 0)
+			tr.short.Stop(t, map[string]int64{"ipvs": 10}[tc.engine])
 			for _, p := range all {
 				labtest.Ask(t, p.from, p.to)
 			}

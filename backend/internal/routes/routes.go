@@ -10,6 +10,7 @@ import (
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/plan"
+	"twill/internal/repair"
 	"twill/subnet"
 )
 
@@ -21,13 +22,14 @@ const lastResort = 1 << 20
 type Table struct {
 	network subnet.Config
 	log     *slog.Logger
+	witness repair.Witness
 	route   func(subnet.Block) (kernel.Route, error)
 	applied kernel.Routes
 }
 
 // New returns a table in which route says how each peer is reached.
 func New(o backend.Options, route func(subnet.Block) (kernel.Route, error)) *Table {
-	return &Table{network: o.Network, log: o.Log, route: route}
+	return &Table{network: o.Network, log: o.Log, witness: o.Witness, route: route}
 }
 
 // Sync makes the kernel hold the routes to exactly these peers. Packets for the rest of the
@@ -48,6 +50,11 @@ func (t *Table) Sync(peers []subnet.Block) error {
 	})
 	if err == nil {
 		t.report(p)
+		for _, changed := range []kernel.Routes{p.Put, p.Delete} {
+			for key := range changed {
+				t.witness.Saw(true, repair.Route, key.Dst.String())
+			}
+		}
 	}
 	return SomePeers(skipped, err)
 }

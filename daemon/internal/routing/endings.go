@@ -123,9 +123,9 @@ func (e *endings) follow(gone, come []*svc.Route, engine svc.Engine, update func
 	return nil
 }
 
+// contains serves an engine's repliers, which are not always a route's own endpoints.
 func contains(sorted []netip.AddrPort, endpoint netip.AddrPort) bool {
-	_, found := slices.BinarySearchFunc(sorted, endpoint, netip.AddrPort.Compare)
-	return found
+	return (&svc.Route{Serving: sorted}).Serves(endpoint)
 }
 
 func (e *endings) sweepSoonLocked() {

@@ -59,7 +59,7 @@ func (r *Router) startEngine() (err error) {
 		// Host ports are the firewall's own, and all else that it does is still needed.
 		r.engine, r.loaded = nft.Bare(r.firewall), true
 	}
-	if err == nil {
+	if r.engineReason = why; err == nil {
 		c.Log.Info("service engine chosen", "engine", r.engineName, "because", why)
 	}
 	return err

@@ -107,7 +107,7 @@ func (r *Router) checkHostPorts(routes []*svc.Route) error {
 			// CRI-O and podman hold each host port open themselves, to keep other processes off it. From
 			// a pod, twill cannot tell whether it is they.
 			if l.Answers(route.Frontend) {
-				if name, process := l.Process(); !slices.Contains([]string{"crio", "podman", "conmon", ""}, name) {
+				if process := l.Process(); !slices.Contains([]string{"crio", "podman", "conmon", ""}, process.Name) {
 					return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, process)
 				}
 			}

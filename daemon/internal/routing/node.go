@@ -24,18 +24,25 @@ var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
 // readNode follows a change to the node's addresses, which node ports and host ports are served on.
 func (r *Router) readNode() {
-	addrs, err := r.ownAddrs()
+	addrs, err := ownAddrs()
 	if r.notices.setNode("addresses", err); err != nil {
 		return
 	}
 	if !r.synced.IsZero() && r.prepareNode() != nil {
 		r.synced = time.Time{}
 	}
-	c := r.config
-	node := &svc.Node{Name: c.NodeName, Zone: c.Zone, Subnets: c.Firewall.Subnets, Addrs: addrs}
 	if old := r.node.Load(); old.Subnets != nil && slices.Equal(old.Addrs, addrs) {
 		return
 	}
+	r.node.Store(r.config.nodeAt(addrs))
+	for _, s := range r.services {
+		r.putService(s)
+	}
+	r.readPods()
+}
+
+func (c Config) nodeAt(addrs []netip.Addr) *svc.Node {
+	node := &svc.Node{Name: c.NodeName, Zone: c.Zone, Subnets: c.Firewall.Subnets, Addrs: addrs}
 	for _, addr := range addrs {
 		if len(c.NodePortRanges) == 0 || ipmath.Within(c.NodePortRanges, addr) {
 			node.NodePortAddrs = append(node.NodePortAddrs, addr)
@@ -44,16 +51,12 @@ func (r *Router) readNode() {
 	if c.NodePortLoopback {
 		node.NodePortAddrs = append(node.NodePortAddrs, loopback)
 	}
-	r.node.Store(node)
-	for _, s := range r.services {
-		r.putService(s)
-	}
-	r.readPods()
+	return node
 }
 
 // ownAddrs leaves out the addresses that kube-proxy binds, and the tunnel's, which comes and goes
 // with the device.
-func (r *Router) ownAddrs() ([]netip.Addr, error) {
+func ownAddrs() ([]netip.Addr, error) {
 	all, err := kernel.NodeAddresses()
 	var addrs []netip.Addr
 	for _, a := range all {
@@ -92,10 +95,7 @@ func (r *Router) prepareNode() error {
 // service's DNAT.
 func (r *Router) bridgeNetfilter() error {
 	for _, network := range r.config.Firewall.Networks {
-		setting := kernel.Sysctl("net/bridge/bridge-nf-call-ip6tables")
-		if network.Addr().Is4() {
-			setting = "net/bridge/bridge-nf-call-iptables"
-		}
+		setting := kernel.BridgeNetfilter(network.Addr().Is4())
 		_, err := setting.Set(1)
 		if errors.Is(err, fs.ErrNotExist) {
 			r.firewall.RequestBridgeNetfilter()

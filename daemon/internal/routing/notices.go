@@ -98,8 +98,7 @@ func (r *Router) listNotices() map[string]svc.ID {
 	if len(r.notices.nodePorts) > 0 {
 		for _, l := range kernel.Listeners() {
 			if route := r.hiddenBy(l); route != nil {
-				_, process := l.Process()
-				note(route.Owner, "its port %d/%s takes the traffic of %s, which listens there", l.Addr.Port(), l.Protocol, process)
+				note(route.Owner, "its port %d/%s takes the traffic of %s, which listens there", l.Addr.Port(), l.Protocol, l.Process())
 			}
 		}
 	}

@@ -2,6 +2,7 @@
 package routing
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -10,8 +11,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"twill/daemon/internal/metrics"
 	"twill/internal/firewall"
 	"twill/internal/layout"
+	"twill/internal/repair"
 	"twill/internal/wake"
 	"twill/svc"
 )
@@ -44,7 +47,10 @@ type Config struct {
 	// Announce hears each service's cluster IPs, and none once it has gone.
 	Announce func(svc.ID, []netip.Addr)
 	// Report hears why the kernel does not hold the routes, and nil once it does.
-	Report func(error)
+	Report  func(error)
+	Metrics metrics.Loop
+	// Repaired hears of what another program had changed.
+	Repaired repair.Witness
 }
 
 // Settings is the part of a Config that the operator chooses.
@@ -64,16 +70,19 @@ type Settings struct {
 
 // A Router keeps the kernel following the services and the pods' host ports.
 type Router struct {
-	config     Config
-	firewall   *firewall.Firewall
-	engine     svc.Engine
-	engineName EngineName
-	endings    *endings
-	checks     *healthChecks
+	config       Config
+	firewall     *firewall.Firewall
+	engine       svc.Engine
+	engineName   EngineName
+	engineReason string
+	endings      *endings
+	checks       *healthChecks
 
 	// mu guards the news that waits for the loop.
 	mu      sync.Mutex
 	updates []svc.Update
+	// heard is when the first of those came.
+	heard   time.Time
 	offline bool
 	moved   bool
 	wake    wake.Signal
@@ -100,10 +109,12 @@ type Router struct {
 	// evicted says that what flannel and kube-proxy left has been.
 	evicted     bool
 	bridgeIndex int
-	failure     error
-	retryAt     time.Time
-	notices     notices
-	saver       saver
+	// owed is when the oldest update that the kernel lacks came.
+	owed    time.Time
+	failure error
+	retryAt time.Time
+	notices notices
+	saver   saver
 }
 
 // New chooses the engine and changes nothing. The caller must call Run.
@@ -134,6 +145,12 @@ func New(c Config) (*Router, error) {
 // Engine returns the engine in use.
 func (r *Router) Engine() EngineName { return r.engineName }
 
+// EngineReason says why it is that one.
+func (r *Router) EngineReason() string { return r.engineReason }
+
+// Rules returns what the node's rules depend on.
+func (r *Router) Rules() firewall.Config { return r.config.Firewall }
+
 // LastUpdated returns when the kernel was last known to be current, or the zero Time.
 func (r *Router) LastUpdated() time.Time { return *r.updated.Load() }
 
@@ -144,7 +161,9 @@ func (r *Router) IsLocal(addr netip.Addr) bool { return addr.IsLoopback() || r.n
 func (r *Router) Saved() []svc.Service { return r.saver.load(r.config.Log) }
 
 // Push hands the router news of the services.
-func (r *Router) Push(u svc.Update) { r.tell(func() { r.updates = append(r.updates, u) }) }
+func (r *Router) Push(u svc.Update) {
+	r.tell(func() { r.updates, r.heard = append(r.updates, u), cmp.Or(r.heard, time.Now()) })
+}
 
 // Offline says that no services will come for now.
 func (r *Router) Offline() { r.tell(func() { r.offline = true }) }
@@ -210,7 +229,8 @@ func (r *Router) close() {
 func (r *Router) pass() {
 	r.mu.Lock()
 	updates, offline, moved := r.updates, r.offline, r.moved
-	r.updates, r.moved = nil, false
+	r.owed = cmp.Or(r.owed, r.heard)
+	r.updates, r.heard, r.moved = nil, time.Time{}, false
 	r.mu.Unlock()
 	if moved {
 		r.readNode()
@@ -237,6 +257,9 @@ func (r *Router) pass() {
 			return
 		}
 		r.retryAt = time.Now().Add(2 * tick)
+	} else {
+		r.config.Metrics.Programmed(r.owed)
+		r.owed = time.Time{}
 	}
 	r.report(r.failure)
 }
@@ -252,13 +275,14 @@ func (r *Router) report(failure error) {
 // program makes the kernel follow the table.
 func (r *Router) program() error {
 	if r.synced.IsZero() {
-		return r.sync()
+		return r.config.Metrics.Time(true, r.sync)
 	}
 	gone, come := r.table.Changes()
 	if len(gone)+len(come) == 0 {
 		return nil
 	}
-	if err := r.endings.follow(gone, come, r.engine, func() error { return r.engine.Update(gone, come) }); err != nil {
+	update := func() error { return r.config.Metrics.Time(false, func() error { return r.engine.Update(gone, come) }) }
+	if err := r.endings.follow(gone, come, r.engine, update); err != nil {
 		return err
 	}
 	r.notices.routesChanged(gone, come, r.engine)
@@ -304,8 +328,10 @@ func (r *Router) watchKernel(now time.Time) {
 			r.openForwarding()
 		}
 	}
-	if err = errors.Join(err, r.engine.Tend(now)); err != nil {
-		r.config.Log.Warn("repairing service routing", "cause", err)
+	if err != nil {
+		r.config.Repaired(repair.Rules, err.Error())
+	} else if err = r.engine.Tend(now); err != nil {
+		r.config.Repaired(repair.IPVS, err.Error())
 	}
 	if err != nil || now.Sub(r.synced) > max(resync, resyncRest*r.syncTook) {
 		r.synced = time.Time{}

@@ -42,6 +42,12 @@ func (r *Router) absorb(u svc.Update) {
 }
 
 func (r *Router) putService(s *svc.Service) {
+	r.setRoutes(s)
+	r.checks.set(s.ID(), s)
+	r.config.Announce(s.ID(), s.ClusterIPs)
+}
+
+func (r *Router) setRoutes(s *svc.Service) {
 	id, node := s.ID(), r.node.Load()
 	r.services[id] = s
 	routes := slices.DeleteFunc(s.Routes(*node), func(route *svc.Route) bool {
@@ -49,8 +55,6 @@ func (r *Router) putService(s *svc.Service) {
 		return !slices.ContainsFunc(node.Subnets, ipmath.Default(addr).Overlaps)
 	})
 	r.table.Set(id, s.Created, routes)
-	r.checks.set(id, s)
-	r.config.Announce(id, s.ClusterIPs)
 }
 
 func (r *Router) deleteService(id svc.ID) {

@@ -1,0 +1,167 @@
+package metrics
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"twill/internal/firewall"
+	"twill/internal/kernel"
+	"twill/internal/localapi"
+	"twill/svc"
+)
+
+// mostPeers and mostServices bound the series that name one.
+const (
+	mostPeers    = 100
+	mostServices = 200
+)
+
+// otherServices stands for those beyond the bound. No service can have this name.
+const otherServices = "(other)"
+
+// A Snapshot is the node at the time of a scrape. What is not known is left zero, and is not reported.
+type Snapshot struct {
+	Status                localapi.Status
+	Peers                 []localapi.Peer
+	LeaseEnd, Certificate time.Time
+	// Addresses is by family, and Drops by reason.
+	Addresses map[string]Addresses
+	Drops     map[string]uint64
+	// Traffic is the kernel's counts, and Owners has the services that those frontends are of.
+	Traffic map[svc.Frontend]firewall.Traffic
+	Owners  map[svc.Frontend]svc.ID
+	// CountsBytes says that Traffic has more than connections.
+	CountsBytes bool
+}
+
+// Addresses is those of a subnet.
+type Addresses struct{ Used, Size float64 }
+
+type collector struct {
+	look func() Snapshot
+
+	// mu orders the scrapes, each of which adds to the totals what the kernel has counted since the last.
+	mu     sync.Mutex
+	last   map[svc.Frontend]firewall.Traffic
+	totals map[svc.ID]firewall.Traffic
+}
+
+func newCollector(look func() Snapshot) *collector {
+	return &collector{look: look, totals: map[svc.ID]firewall.Traffic{}}
+}
+
+// Describe says nothing, since the series depend on the node's state.
+func (*collector) Describe(chan<- *prometheus.Desc) {}
+
+// An emitter sends one series. Labels are names and values in turn.
+type emitter func(name, help string, value float64, labels ...string)
+
+func emitterOf(metrics chan<- prometheus.Metric, kind prometheus.ValueType) emitter {
+	return func(name, help string, value float64, labels ...string) {
+		pairs := prometheus.Labels{}
+		for pair := range slices.Chunk(labels, 2) {
+			pairs[pair[0]] = pair[1]
+		}
+		// A name that is not UTF-8 costs its own series, and no others.
+		if m, err := prometheus.NewConstMetric(prometheus.NewDesc("twill_"+name, help, nil, pairs), kind, value); err == nil {
+			metrics <- m
+		}
+	}
+}
+
+func one(is bool) float64 { return map[bool]float64{true: 1}[is] }
+
+func (c *collector) Collect(metrics chan<- prometheus.Metric) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s, gauge, counter := c.look(), emitterOf(metrics, prometheus.GaugeValue), emitterOf(metrics, prometheus.CounterValue)
+	gauge("info", "The node's release, backend and engine.", 1, "version", s.Status.Version, "backend", s.Status.Backend, "engine", s.Status.Engine)
+	gauge("ready", "Whether pods can start.", one(s.Status.Ready))
+	gauge("problems", "Problems and warnings in `twill status`.", float64(len(s.Status.Problems)))
+	gauge("store_up", "Whether etcd or the API server answers.", one(!slices.ContainsFunc(s.Status.Problems, func(p localapi.Problem) bool { return p.Part == "store" })))
+	gauge("pods", "Pods that run on the node.", float64(s.Status.Pods))
+	gauge("services", "Services that the node routes.", float64(s.Status.Services))
+	if !s.LeaseEnd.IsZero() {
+		gauge("lease_expiry_timestamp_seconds", "When the lease key that flannel nodes read ends, unless it is renewed.", float64(s.LeaseEnd.Unix()))
+	}
+	if !s.Certificate.IsZero() {
+		gauge("certificate_expiry_timestamp_seconds", "When the node's certificate for the store ends.", float64(s.Certificate.Unix()))
+	}
+	for family, a := range s.Addresses {
+		gauge("pod_addresses", "Addresses that the node's subnet has for pods.", a.Size, "family", family)
+		gauge("pod_addresses_free", "Those of them that are not reserved.", a.Size-a.Used, "family", family)
+	}
+	for reason, count := range s.Drops {
+		counter("tunnel_drops_total", "Packets that the tunnel dropped.", float64(count), "reason", reason)
+	}
+	if fill, err := kernel.ConntrackFill(); err == nil {
+		gauge("conntrack_entries", "Tracked connections.", float64(fill.Entries))
+		gauge("conntrack_limit", "The most that there may be.", float64(fill.Limit))
+	}
+	if failures, err := kernel.ConntrackInsertFailures(); err == nil {
+		counter("conntrack_insert_failures_total", "Packets lost in a race for one conntrack entry.", float64(failures))
+	}
+	collectPeers(gauge, s.Peers)
+	c.addTraffic(s)
+	for id, t := range c.totals {
+		counter("service_connections_total", "Connections to a service that came to this node.", float64(t.Connections), "service", string(id))
+		if s.CountsBytes {
+			counter("service_packets_total", "Their packets, in both directions.", float64(t.Packets), "service", string(id))
+			counter("service_bytes_total", "Their bytes, in both directions.", float64(t.Bytes), "service", string(id))
+		}
+	}
+}
+
+func collectPeers(gauge emitter, peers []localapi.Peer) {
+	counts := map[localapi.PeerState]float64{localapi.Reachable: 0, localapi.Unreachable: 0, localapi.Unprobed: 0}
+	for i, p := range localapi.WorstFirst(peers) {
+		if counts[p.State]++; i >= mostPeers || p.State == localapi.Unprobed {
+			continue
+		}
+		labels := []string{"peer", cmp.Or(p.Node, p.PublicIP.String()), "subnet", p.Subnet.String()}
+		if gauge("peer_up", "Whether a peer answered its last probe over the overlay.", one(p.State == localapi.Reachable), labels...); p.State == localapi.Reachable {
+			gauge("peer_rtt_seconds", "That probe's round trip.", p.RTTSeconds, labels...)
+		}
+	}
+	for state, count := range counts {
+		gauge("peers", "Other nodes' subnets, by what their last probe found.", count, "state", string(state))
+	}
+}
+
+// addTraffic keeps totals that only grow, although the kernel forgets a frontend that has been idle. A
+// service's series goes once all its frontends have been, which makes room for another's.
+func (c *collector) addTraffic(s Snapshot) {
+	if s.Traffic == nil {
+		return
+	}
+	active := map[svc.ID]bool{otherServices: true}
+	for _, id := range s.Owners {
+		active[id] = true
+	}
+	for id := range c.totals {
+		if !active[id] {
+			delete(c.totals, id)
+		}
+	}
+	growth := func(now, before uint64) uint64 {
+		if now < before {
+			return now
+		}
+		return now - before
+	}
+	for frontend, id := range s.Owners {
+		if _, has := c.totals[id]; !has && len(c.totals) >= mostServices {
+			id = otherServices
+		}
+		now, before, t := s.Traffic[frontend], c.last[frontend], c.totals[id]
+		t.Connections += growth(now.Connections, before.Connections)
+		t.Packets += growth(now.Packets, before.Packets)
+		t.Bytes += growth(now.Bytes, before.Bytes)
+		c.totals[id] = t
+	}
+	c.last = s.Traffic
+}

@@ -1,0 +1,88 @@
+package doctor
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"time"
+
+	"twill/internal/diagnose"
+	"twill/internal/diagnose/trace"
+	"twill/internal/ipmath"
+	"twill/internal/pods"
+	"twill/subnet"
+	"twill/svc"
+)
+
+func (e *exam) checkPods(context.Context) (found []*diagnose.Finding, _ error) {
+	running, err := pods.Running(e.Paths)
+	for _, pod := range running {
+		veth, fault := e.node.CheckPort(pod, true)
+		if veth == nil {
+			continue // It has just stopped.
+		}
+		if found = append(found, fault); veth.Attrs().MTU > e.node.MTU() {
+			found = append(found, diagnose.Found(diagnose.PodMTU, "Pod %q has an MTU above the network's", pod.Title()).Mild().
+				Seen("Its link has %d, and the network %d, so it relies on ICMP to learn that", veth.Attrs().MTU, e.node.MTU()).Fix("Start the pod again"))
+		}
+	}
+	for _, own := range e.node.Lease.Subnets() {
+		found = append(found, e.node.CheckBridge(own), e.node.CheckTunnel(own))
+		if used, size := pods.Usage(e.Paths, own); float64(used) >= nearlyFull*size {
+			f := diagnose.Found(diagnose.FewAddresses, "The node is running out of pod addresses").Seen("%d of the %.0f in %s are reserved, and %d pods run", used, size, own, len(running)).
+				Fix("Stop pods, or give nodes larger subnets with SubnetLen")
+			f.Warning = float64(used) < size
+			found = append(found, f)
+		}
+	}
+	return found, err
+}
+
+// checkPaths traces the kinds of connection that pods make. A running daemon may have been in the middle
+// of a change, or of a repair, so what is found then must be found again.
+func (e *exam) checkPaths(ctx context.Context) ([]*diagnose.Finding, error) {
+	found, err := e.tracePaths(e.node)
+	if len(found) == 0 || !e.node.Running {
+		return found, err
+	}
+	time.Sleep(e.patience / 2)
+	node, err := e.Describe(ctx, diagnose.Query{Others: sampleServices})
+	if err != nil {
+		return found, err
+	}
+	return e.tracePaths(node)
+}
+
+func (e *exam) tracePaths(n *diagnose.Node) (found []*diagnose.Finding, _ error) {
+	tracer, err := trace.New(n)
+	if err != nil {
+		return nil, err
+	}
+	defer tracer.Close()
+	try := func(from netip.Addr, to svc.Frontend) {
+		if hop := tracer.Sample(from, to).Fault(); hop != nil && hop.State == trace.Differs {
+			found = append(found, hop.Fault)
+		}
+	}
+	// The last addresses of a subnet are the least likely to be under a pod's own policy.
+	someone := func(s netip.Prefix) netip.Addr { return ipmath.Last(s).Prev() }
+	web := func(addr netip.Addr) svc.Frontend { return svc.Frontend{Addr: netip.AddrPortFrom(addr, 443)} }
+	for _, own := range n.Lease.Subnets() {
+		family := subnet.FamilyOf(own.Addr())
+		for _, p := range e.peers {
+			if subnet.FamilyOf(p.PublicIP) == family {
+				try(someone(own), web(someone(p.Subnet)))
+				try(someone(p.Subnet), web(someone(own)))
+			}
+		}
+		// An address that is kept for documentation stands for the outside.
+		try(someone(own), web(netip.MustParseAddr(map[subnet.Family]string{subnet.IPv4: "203.0.113.254", subnet.IPv6: "3fff::254"}[family])))
+		routes := slices.DeleteFunc(slices.Clone(n.Routes), func(r *svc.Route) bool {
+			return subnet.FamilyOf(r.Frontend.Addr.Addr()) != family || r.Frontend.Addr.Addr().IsLoopback()
+		})
+		for _, r := range routes[:min(len(routes), 4*sampleServices)] {
+			try(someone(own), r.Frontend)
+		}
+	}
+	return found, nil
+}

@@ -1,0 +1,89 @@
+package diagnose
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"twill/internal/firewall"
+	"twill/subnet"
+)
+
+// Listing returns the command that shows a rule.
+func Listing(c firewall.Cause) string {
+	switch {
+	case c.Program != "":
+		return Shell("%v -t %v -S %v", c.Program, c.Table, c.Chain)
+	case c.Map != "":
+		return Shell("nft list map %v %v %v", c.Family, c.Table, c.Map)
+	}
+	return Shell("nft -a list chain %v %v %v", c.Family, c.Table, c.Chain)
+}
+
+// Blocked tells of another program's rule that stops a packet, and how that program lets it pass.
+func (n *Node) Blocked(hook firewall.Hook, v firewall.Verdict) *Finding {
+	p, c := v.Packet, v.By
+	r, _ := n.Network.Range(subnet.FamilyOf(p.To.Addr()))
+	// What must pass is the tunnel's port, or else the pod network, or else one destination.
+	what, port, ranges := "pod traffic", uint16(0), []netip.Prefix{r.Network}
+	switch {
+	case n.Tunnel(p.To.Addr()) != "" && p.To.Port() == n.Network.Backend.Port:
+		what, port, ranges = fmt.Sprintf("the tunnel's port, UDP %d", p.To.Port()), p.To.Port(), nil
+	case hook == firewall.Input && p.Mark == 0 && !p.Local(p.To.Addr()):
+		what, ranges = "service traffic on its way into IPVS", append(ranges, netip.PrefixFrom(p.To.Addr(), p.To.Addr().BitLen()))
+		for _, services := range n.Network.ServiceNetworks() {
+			if services.Contains(p.To.Addr()) {
+				ranges[1] = services
+			}
+		}
+	case !r.Network.Contains(p.From.Addr()) && !r.Network.Contains(p.To.Addr()) || hook == firewall.Input && !p.Reply:
+		what, port, ranges = fmt.Sprintf("%s port %d", strings.ToUpper(p.Protocol.String()), p.To.Port()), p.To.Port(), nil
+	}
+	f := Found(ForeignDrop, "A firewall %s %s", map[firewall.Fate]string{firewall.Dropped: "drops", firewall.Rejected: "rejects"}[v.Fate], what).
+		Seen("A %s packet from %s to %s ends at the %s hook, by %s", strings.ToUpper(p.Protocol.String()), p.From.Addr(), p.To.Addr(), hook, c)
+	if c.Comment != "" {
+		f.Seen("Its comment is %q", c.Comment)
+	}
+	return f.Seen("`%s` shows it", Listing(c)).Fix("Let it pass, and save that in the firewall's own config", opening(c, hook, p, port, ranges)...)
+}
+
+// opening returns the commands that let a port, or what comes from and goes to some ranges, past a rule.
+func opening(c firewall.Cause, hook firewall.Hook, p firewall.Packet, port uint16, ranges []netip.Prefix) (commands []string) {
+	add := func(format string, words ...any) { commands = append(commands, Shell(format, words...)) }
+	chain := c.Chain
+	if c.Owner == firewall.Docker {
+		chain = "DOCKER-USER"
+	}
+	ip, route := map[bool]string{true: "ip", false: "ip6"}[p.To.Addr().Is4()], map[bool]string{true: "route "}[hook == firewall.Forward]
+	if port != 0 {
+		switch {
+		case c.Owner == firewall.Firewalld:
+			add("firewall-cmd --permanent --add-port=%v/%v", port, p.Protocol)
+		case c.Owner == firewall.UFW:
+			add("ufw "+route+"allow %v/%v", port, p.Protocol)
+		case c.Program != "":
+			add("%v -t %v -I %v -p %v --dport %v -j ACCEPT", c.Program, c.Table, chain, p.Protocol, port)
+		default:
+			add("nft insert rule %v %v %v %v dport %v accept", c.Family, c.Table, chain, p.Protocol, port)
+		}
+	}
+	for _, r := range ranges {
+		switch {
+		case c.Owner == firewall.Firewalld:
+			add("firewall-cmd --permanent --zone=trusted --add-source=%v", r)
+		case c.Owner == firewall.UFW:
+			add("ufw "+route+"allow from %v", r)
+			add("ufw "+route+"allow to %v", r)
+		case c.Program != "":
+			add("%v -t %v -I %v -s %v -j ACCEPT", c.Program, c.Table, chain, r)
+			add("%v -t %v -I %v -d %v -j ACCEPT", c.Program, c.Table, chain, r)
+		default:
+			add("nft insert rule %v %v %v %v saddr %v accept", c.Family, c.Table, chain, ip, r)
+			add("nft insert rule %v %v %v %v daddr %v accept", c.Family, c.Table, chain, ip, r)
+		}
+	}
+	if c.Owner == firewall.Firewalld {
+		add("firewall-cmd --reload")
+	}
+	return commands
+}

@@ -1,0 +1,276 @@
+package trace
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"twill/internal/diagnose"
+	"twill/internal/firewall"
+	"twill/internal/ipmath"
+	"twill/internal/kernel"
+	"twill/subnet"
+	"twill/svc"
+	"twill/svc/ipvs"
+	"twill/svc/userspace"
+)
+
+// A decision is a hook's verdict, with every endpoint that its DNAT may give. Weights count slots.
+type decision struct {
+	firewall.Verdict
+	targets []svc.Target
+}
+
+func decide(rules *firewall.Ruleset, hook firewall.Hook, p firewall.Packet) decision {
+	d := decision{Verdict: rules.Run(hook, p)}
+	for p.Slot = range max(d.Slots, 1) {
+		to := rules.Run(hook, p).Packet.To
+		if i, found := slices.BinarySearchFunc(d.targets, to, func(t svc.Target, a netip.AddrPort) int { return t.Addr.Compare(a) }); found {
+			d.targets[i].Weight++
+		} else if to != p.To {
+			d.targets = slices.Insert(d.targets, i, svc.Target{Addr: to, Weight: 1})
+		}
+	}
+	return d
+}
+
+func addrsOf(targets []svc.Target) (addrs []netip.AddrPort) {
+	for _, t := range targets {
+		addrs = append(addrs, t.Addr)
+	}
+	return addrs
+}
+
+func (w *walker) frontend() svc.Frontend {
+	return svc.Frontend{Addr: w.packet.Original, Protocol: w.packet.Protocol}
+}
+
+// translate passes the hook at which destinations change, and reports whether the packet is left for IPVS.
+func (w *walker) translate(hook firewall.Hook) (forIPVS bool) {
+	if w.packet.Reply {
+		w.undo(Masquerade, &w.packet.To, w.crossing.before.From)
+		w.filter(hook)
+		return false
+	}
+	route, want := w.at.route(w.frontend()), decide(w.plan, hook, w.packet)
+	have := want
+	if w.at.here {
+		have = decide(w.rules, hook, w.packet)
+		w.packet.Mark = have.Packet.Mark
+	}
+	if have.Fate != firewall.Passes && have.By.Owner != firewall.Twill {
+		w.obey(hook, have.Verdict)
+	}
+	inside := hook == firewall.Output || w.at.hasPod(w.packet.From.Addr())
+	switch {
+	case want.Fate != firewall.Passes && have.Fate == want.Fate:
+		w.add(Hop{Kind: DNAT, State: Ends, Summary: "no DNAT: " + want.By.Comment, Object: have.By.String(), Command: diagnose.Listing(have.By), Fault: w.refusal(route, want)})
+	case want.Fate != firewall.Passes:
+		w.mistranslated(have, "it should be turned away")
+	case len(want.targets) == 0:
+		w.followOthers(have)
+	case w.node.Engine == "ipvs" && ipvs.Takes(route, inside):
+		if w.at.here && (have.Packet.Mark&w.node.Firewall.Marks.Deliver == 0 || len(have.targets) > 0) {
+			w.mistranslated(have, "it should be marked for IPVS")
+		}
+		return true
+	case w.node.Engine == "userspace" && userspace.Proxies(route):
+		w.toProxy(route, want, have)
+	default:
+		w.byRules(route, want, have)
+	}
+	return false
+}
+
+// mistranslated ends the trace at rules that do not do with a new connection what twill means them to.
+func (w *walker) mistranslated(have decision, should string) {
+	does := "leave it as it is"
+	if have.Fate != firewall.Passes {
+		does = "stop it, by " + have.By.String()
+	} else if len(have.targets) > 0 {
+		does = fmt.Sprintf("send it to %v, by %s", addrsOf(have.targets), have.NAT)
+	}
+	f := diagnose.Found(diagnose.WrongRules, "The nftables rules for %s are not twill's", w.frontend()).Seen("They %s, and %s", does, should)
+	w.add(Hop{Kind: DNAT, Summary: "DNAT, " + w.node.Engine, Object: "twill's tables", Command: "nft list ruleset", Fault: w.node.Restore(f)})
+}
+
+// refusal says why twill turns a connection away.
+func (w *walker) refusal(r *svc.Route, d decision) *diagnose.Finding {
+	switch {
+	case r == nil:
+		return diagnose.Found(diagnose.NoSuchPort, "Nothing is served at %s", w.frontend()).Seen("No service has that address and port").Fix("See `twill service list`")
+	case len(r.SourceRanges) > 0 && !ipmath.Within(r.SourceRanges, w.packet.From.Addr()):
+		return diagnose.Found(diagnose.NotAdmitted, "The client may not use %s", w.title(r)).Seen("Its source ranges are %v", r.SourceRanges).Fix("Add a range that holds " + w.packet.From.Addr().String())
+	case d.Fate == firewall.Dropped:
+		return diagnose.Found(diagnose.NoEndpoint, "%s has no endpoint of %s", w.at.name, w.title(r)).Seen("Its traffic policy is local, so the packet is dropped").
+			Fix("Run an endpoint there, or make the policy cluster")
+	}
+	return diagnose.Found(diagnose.NoEndpoint, "There is no ready endpoint of %s", w.title(r)).Seen("So the connection is refused").Fix("See `twill service show`, and add one or make one ready")
+}
+
+func (w *walker) title(r *svc.Route) string {
+	return cmp.Or(w.node.Titles[r.Owner], fmt.Sprintf("service %q", r.Owner))
+}
+
+// followOthers deals with a packet that twill has no route for.
+func (w *walker) followOthers(have decision) {
+	switch to := w.packet.To.Addr(); {
+	case have.Fate != firewall.Passes && have.By.Owner == firewall.Twill, len(have.targets) > 0 && have.NAT.Owner == firewall.Twill:
+		w.mistranslated(have, "twill has no such frontend")
+	case len(have.targets) > 0:
+		w.pick(Hop{Object: have.NAT.String(), Command: diagnose.Listing(have.NAT)}, Choice{"another program's rule", string(have.NAT.Owner), "its own", have.targets})
+	case ipmath.Within(w.node.Network.ServiceNetworks(), to):
+		w.add(Hop{Kind: DNAT, State: Ends, Summary: "DNAT, by another program", Fault: diagnose.Found(diagnose.NotTwills, "Twill does not route services here").
+			Seen("Its engine is off, and it cannot tell what takes %s", to).Fix("Trace to one of the service's endpoints")})
+	}
+}
+
+// pick follows one candidate: the one that a probe got, or else the first.
+func (w *walker) pick(hop Hop, c Choice) {
+	to := c.Candidates[0].Addr
+	if slices.Contains(addrsOf(c.Candidates), w.endpoint) {
+		to = w.endpoint
+	}
+	hop.Kind, hop.Summary, hop.Choice = DNAT, fmt.Sprintf("DNAT, %s: %s becomes %s", c.Engine, w.packet.To, to), &c
+	if c.Engine == "userspace" {
+		w.proxied, to = to, hop.To
+		hop.Summary = fmt.Sprintf("DNAT, userspace: to the daemon's proxy, which calls %s", w.proxied)
+	}
+	w.packet.To, w.crossing.engine = to, c.Engine
+	w.add(hop)
+}
+
+func (w *walker) byRules(r *svc.Route, want, have decision) {
+	scheduler := "random"
+	if r.Scheduler == svc.SourceHash || r.Scheduler == svc.Maglev {
+		scheduler = svc.SourceHash.String()
+	}
+	hop := Hop{Object: "map " + have.NAT.Map + " of table " + have.NAT.Table, Command: diagnose.Listing(have.NAT)}
+	remembered := r.AffinitySeconds > 0 && have.Slots == 0 && len(have.targets) == 1 && slices.Contains(addrsOf(want.targets), have.targets[0].Addr)
+	switch {
+	case remembered:
+		hop.Notes = []string{"the client has affinity, and keeps its earlier endpoint"}
+	case !slices.Equal(have.targets, want.targets):
+		w.mistranslated(have, fmt.Sprint("it should go to ", addrsOf(want.targets)))
+		return
+	}
+	w.pick(hop, Choice{w.title(r), "nftables", scheduler, have.targets})
+}
+
+func (w *walker) toProxy(r *svc.Route, want, have decision) {
+	socket := netip.AddrPortFrom(subnet.Gateway(w.at.block(w.packet.To.Addr()).Subnet), 0)
+	hop := Hop{To: socket, Object: "table twill-userspace", Command: "nft list table inet twill-userspace"}
+	if w.at.here {
+		if len(have.targets) != 1 || have.targets[0].Addr.Addr() != socket.Addr() {
+			w.mistranslated(have, "it should go to the proxy on "+socket.Addr().String())
+			return
+		}
+		if hop.To = have.targets[0].Addr; !w.node.Running {
+			hop.Fault = diagnose.Stopped("The userspace engine's proxy is a part of it")
+		}
+	}
+	scheduler := cmp.Or(map[bool]svc.Scheduler{true: svc.RoundRobin}[r.Scheduler == svc.RoundRobin], svc.WeightedRoundRobin)
+	w.pick(hop, Choice{w.title(r), "userspace", scheduler.String(), want.targets})
+}
+
+// throughIPVS takes a marked packet into the node, where IPVS translates it.
+func (w *walker) throughIPVS(from door) {
+	r, frontend := w.at.route(w.frontend()), w.frontend()
+	flag := map[svc.Protocol]string{svc.TCP: "-t", svc.UDP: "-u", svc.SCTP: "--sctp-service"}[frontend.Protocol]
+	hop := Hop{Object: "virtual server " + frontend.String(), Command: diagnose.Shell("ipvsadm -Ln %s %s", flag, frontend.Addr)}
+	choice := Choice{w.title(r), "ipvs", cmp.Or(r.Scheduler, svc.WeightedRoundRobin).String(), r.Targets}
+	if w.at.here && !w.stopped {
+		policy := Hop{Kind: Route, Summary: fmt.Sprintf("mark %#x routes it into the node, for IPVS", w.packet.Mark), Object: "policy rule 116", Command: "ip rule show priority 116"}
+		if way, err := w.liveWay(from == bySocket); err != nil || way.door != bySocket {
+			policy.Fault = w.node.Restore(diagnose.Found(diagnose.WrongRoute, "The policy route that delivers packets to IPVS is missing").
+				Seen("A packet for %s with mark %#x is not routed into the node", frontend.Addr.Addr(), w.packet.Mark))
+		}
+		if w.add(policy); from != bySocket {
+			w.filter(firewall.Input)
+		}
+		w.packet.Mark = 0
+		var err error
+		choice.Scheduler, choice.Candidates, err = ipvs.Read(frontend)
+		if conntrack, _ := kernel.Sysctl("net/ipv4/vs/conntrack").Get(); err == nil && conntrack == 0 {
+			err = fmt.Errorf("net.ipv4.vs.conntrack is %d, so nothing is masqueraded", conntrack)
+		} else if err == nil && !slices.Equal(choice.Candidates, r.Targets) {
+			err = fmt.Errorf("it has %v, and should have %v", choice.Candidates, r.Targets)
+		}
+		if err != nil {
+			hop.Kind, hop.Summary = DNAT, "DNAT, ipvs"
+			hop.Fault = w.node.Restore(diagnose.Found(diagnose.WrongIPVS, "IPVS does not serve %s as twill means it to", frontend).Seen("%v", err))
+			w.add(hop)
+			return
+		}
+	}
+	w.pick(hop, choice)
+}
+
+// undo gives an answer back an address that the node changed in the request.
+func (w *walker) undo(kind Kind, side *netip.AddrPort, original netip.AddrPort) {
+	if *side != original {
+		summary := fmt.Sprintf("%s undone: %s becomes %s", map[Kind]string{DNAT: "DNAT", Masquerade: "masquerade"}[kind], Show(*side), Show(original))
+		hop := Hop{Kind: kind, Summary: summary, Object: "conntrack entry", Command: diagnose.Shell("conntrack -L -d %s", w.packet.Original.Addr())}
+		if kind == DNAT && w.crossing.engine == "ipvs" {
+			hop.Object, hop.Command = "IPVS connection", "ipvsadm -Lnc"
+		}
+		*side = original
+		w.add(hop)
+	}
+}
+
+// Show leaves out a port that is the client's choice.
+func Show(a netip.AddrPort) string {
+	if a.Port() == 0 {
+		return a.Addr().String()
+	}
+	return a.String()
+}
+
+// rewriteSource passes the hook at which sources change.
+func (w *walker) rewriteSource(way way) {
+	switch {
+	case w.stopped:
+		return
+	case w.packet.Reply:
+		w.undo(DNAT, &w.packet.From, w.crossing.before.To)
+	case way.door != bySocket:
+		w.masquerade(way)
+	}
+	if !w.packet.Reply {
+		w.crossing.after = w.packet
+		w.translations = append(w.translations, w.crossing)
+	}
+}
+
+func (w *walker) masquerade(way way) {
+	want := w.plan.Run(firewall.Postrouting, w.packet)
+	have := want
+	if w.at.here {
+		have = w.rules.Run(firewall.Postrouting, w.packet)
+		w.obey(firewall.Postrouting, have)
+	}
+	source := have.Packet.From.Addr()
+	if have.Masquerade {
+		source = way.source
+	}
+	hop := Hop{Kind: Masquerade, Object: fmt.Sprintf("chain %s of table %s", have.NAT.Chain, have.NAT.Table), Command: diagnose.Listing(have.NAT)}
+	switch old := w.packet.From.Addr(); {
+	case want.Masquerade && !have.Masquerade && source == old:
+		hop.Summary, hop.Object, hop.Command = "no masquerade", "table twill", "nft list table inet twill"
+		hop.Fault = w.node.Restore(diagnose.Found(diagnose.WrongRules, "Twill's masquerade rules are missing").
+			Seen("A packet from %s to %s keeps its source, and should not: %s", old, w.packet.To.Addr(), want.NAT.Comment))
+	case source != old:
+		w.packet.From = netip.AddrPortFrom(source, 0)
+		hop.Summary, hop.Notes = fmt.Sprintf("masquerade: %s becomes %s", old, source), []string{"why: " + have.NAT.Comment}
+		if have.NAT.Owner != firewall.Twill {
+			hop.Notes = []string{"why: another program's rule"}
+		}
+	case w.at.hasPod(old) && !ipmath.Within(w.node.Network.Networks(), w.packet.To.Addr()):
+		hop = Hop{Kind: Masquerade, Summary: "no masquerade, so the far end needs a route to the pod", Notes: []string{"why: " + cmp.Or(have.NAT.Comment, "--ip-masq is off")}}
+	default:
+		return
+	}
+	w.add(hop)
+}

@@ -1,0 +1,88 @@
+package trace
+
+import (
+	"net/netip"
+	"slices"
+
+	"twill/internal/diagnose"
+	"twill/internal/firewall"
+	"twill/internal/ipmath"
+	"twill/subnet"
+	"twill/svc"
+)
+
+// A site is a node, as twill means it to be. Another node is taken to have this one's settings.
+type site struct {
+	name   string
+	here   bool
+	lease  subnet.Lease
+	self   svc.Node
+	config firewall.Config
+	// route returns the one in force at a frontend, or nil.
+	route func(svc.Frontend) *svc.Route
+}
+
+func thisSite(n *diagnose.Node) *site {
+	routes := map[svc.Frontend]*svc.Route{}
+	for _, r := range n.Routes {
+		routes[r.Frontend] = r
+	}
+	return &site{n.Name, true, n.Lease, n.Self, n.Firewall, func(f svc.Frontend) *svc.Route { return routes[f] }}
+}
+
+// peerSite chooses the endpoints with the code that the peer's own daemon calls.
+func (t *Tracer) peerSite(l subnet.Lease) *site {
+	if s := t.sites[l.Key()]; s != nil {
+		return s
+	}
+	s := &site{name: diagnose.NameOf(l), lease: l, config: t.node.Firewall}
+	s.self = svc.Node{Name: l.Node, Subnets: l.Subnets(), Addrs: publicIPs(l)}
+	s.config.Networks, s.config.Subnets = nil, l.Subnets()
+	for _, own := range l.Subnets() {
+		r, _ := t.node.Network.Range(subnet.FamilyOf(own.Addr()))
+		s.self.Addrs, s.config.Networks = append(s.self.Addrs, subnet.Gateway(own)), append(s.config.Networks, r.Network)
+	}
+	s.self.NodePortAddrs = s.self.Addrs
+	table := svc.NewTable()
+	for i := range t.node.Services {
+		service := &t.node.Services[i]
+		table.Set(service.ID(), service.Created, service.Routes(s.self))
+	}
+	s.route, t.sites[l.Key()] = table.Lookup, s
+	return s
+}
+
+// siteOf returns the node that has an address, as its own or in its subnet, or nil.
+func (t *Tracer) siteOf(addr netip.Addr) *site {
+	if t.here.isOwn(addr) || t.here.hasPod(addr) {
+		return t.here
+	}
+	for _, l := range t.node.Peers {
+		if slices.ContainsFunc(l.Blocks, func(b subnet.Block) bool { return b.PublicIP == addr || b.Subnet.Contains(addr) }) {
+			return t.peerSite(l)
+		}
+	}
+	return nil
+}
+
+func (s *site) block(like netip.Addr) subnet.Block {
+	b, _ := s.lease.Block(subnet.FamilyOf(like))
+	return b
+}
+
+// isOwn reports whether an address is on one of the node's links.
+func (s *site) isOwn(addr netip.Addr) bool {
+	return addr.IsLoopback() || slices.Contains(s.self.Addrs, addr) || s.lease.Backend != subnet.HostGW && addr == s.block(addr).Subnet.Addr()
+}
+
+func (s *site) hasPod(addr netip.Addr) bool {
+	return ipmath.Within(s.self.Subnets, addr) && !s.isOwn(addr)
+}
+
+// planned returns the rules that the node should have for connections to one frontend.
+func (s *site) planned(f svc.Frontend) *firewall.Ruleset {
+	if r := s.route(f); r != nil {
+		return firewall.Planned(s.config, []*svc.Route{r})
+	}
+	return firewall.Planned(s.config, nil)
+}

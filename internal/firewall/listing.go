@@ -1,0 +1,170 @@
+package firewall
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+	"github.com/google/nftables/xt"
+
+	"twill/internal/ipmath"
+	"twill/svc"
+)
+
+// addLegacy takes in a table of legacy iptables, with each rule as nftables would have it.
+func (s *Ruleset) addLegacy(familyName, name string, lines listing) {
+	b := &book{table: &nftables.Table{Name: name, Family: nftables.TableFamilyIPv4}, legacy: true, chains: map[string][]*nftables.Rule{}}
+	everywhere := ipmath.Default(netip.IPv4Unspecified())
+	if familyName == "ip6" {
+		b.table.Family, everywhere = nftables.TableFamilyIPv6, ipmath.Default(netip.IPv6Unspecified())
+	}
+	hooks := map[string]Hook{"PREROUTING": Prerouting, "INPUT": Input, "FORWARD": Forward, "OUTPUT": Output, "POSTROUTING": Postrouting}
+	priority := map[string]nftables.ChainPriority{"raw": -300, "mangle": -150, "nat": 100, "security": 50}[name]
+	for _, line := range lines {
+		switch words := splitRule(line); {
+		case len(words) == 3 && words[0] == "-P":
+			chain := &nftables.Chain{Name: words[1], Hooknum: new(nftables.ChainHook(hooks[words[1]])), Priority: &priority, Type: nftables.ChainTypeFilter}
+			if words[2] == "DROP" {
+				chain.Policy = new(nftables.ChainPolicyDrop)
+			}
+			if name == "nat" {
+				chain.Type = nftables.ChainTypeNAT
+			}
+			s.add(b, chain)
+		case len(words) == 2 && words[0] == "-N":
+			b.chains[words[1]] = nil
+		case len(words) >= 2 && words[0] == "-A":
+			r := legacyRule(b, familyOf(everywhere, everywhere), words[2:])
+			r.Handle = uint64(len(b.chains[words[1]]) + 1)
+			b.chains[words[1]] = append(b.chains[words[1]], r)
+		}
+	}
+}
+
+// splitRule splits a line of `iptables -S`, which puts a text with spaces in double quotes.
+func splitRule(line string) (words []string) {
+	var (
+		word            strings.Builder
+		quoted, escaped bool
+	)
+	for _, r := range line + " " {
+		switch {
+		case escaped:
+			escaped = false
+			word.WriteRune(r)
+		case r == '\\':
+			escaped = true
+		case r == '"':
+			quoted = !quoted
+		case r != ' ' || quoted:
+			word.WriteRune(r)
+		case word.Len() > 0:
+			words = append(words, word.String())
+			word.Reset()
+		}
+	}
+	return words
+}
+
+// unknowable is a test that no packet can be judged by.
+func unknowable() clause { return clause{&expr.Match{}} }
+
+func legacyRule(b *book, f family, words []string) *nftables.Rule {
+	r, inverted := new(nftables.Rule), false
+	for i := 0; i < len(words); i++ {
+		option, value := words[i], ""
+		if option == "!" {
+			inverted = true
+			continue
+		}
+		if i+1 < len(words) && (option == "--comment" || words[i+1] != "!" && !strings.HasPrefix(words[i+1], "-")) {
+			i++
+			value = words[i]
+		}
+		switch option {
+		case "-m", "--limit", "--limit-burst":
+		case "--comment":
+			r.UserData = userdata.AppendString(nil, userdata.TypeComment, value[:min(len(value), 128)])
+		case "-j", "-g":
+			r.Exprs = append(r.Exprs, legacyTarget(b, option, value))
+			return r
+		default:
+			r.Exprs = append(r.Exprs, legacyMatch(f, option, value, inverted)...)
+		}
+		inverted = false
+	}
+	return r
+}
+
+func legacyTarget(b *book, option, name string) expr.Any {
+	if kind, ok := map[string]expr.VerdictKind{"ACCEPT": expr.VerdictAccept, "DROP": expr.VerdictDrop, "RETURN": expr.VerdictReturn}[name]; ok {
+		return &expr.Verdict{Kind: kind}
+	}
+	if _, isChain := b.chains[name]; isChain {
+		return &expr.Verdict{Kind: map[string]expr.VerdictKind{"-j": expr.VerdictJump, "-g": expr.VerdictGoto}[option], Chain: name}
+	}
+	return &expr.Target{Name: name}
+}
+
+func legacyMatch(f family, option, value string, inverted bool) clause {
+	op := map[bool]expr.CmpOp{false: expr.CmpOpEq, true: expr.CmpOpNeq}[inverted]
+	switch option {
+	case "-s", "-d":
+		if p, err := netip.ParsePrefix(value); err == nil && f.holds(p.Addr()) {
+			return compare(leading(map[string]field{"-s": f.saddr, "-d": f.daddr}[option], p.Bits()), op, p.Masked().Addr().AsSlice())
+		}
+	case "-i", "-o":
+		name, isStart := strings.CutSuffix(value, "+")
+		if !isStart {
+			name += "\x00"
+		}
+		return compare(meta(nftables.TypeIFName, map[string]expr.MetaKey{"-i": expr.MetaKeyIIFNAME, "-o": expr.MetaKeyOIFNAME}[option]), op, []byte(name))
+	case "-p":
+		var p svc.Protocol
+		if p.UnmarshalText([]byte(value)) != nil {
+			return compare(protocol(), op, []byte{0}) // No packet that is asked about has it.
+		}
+		return compare(protocol(), op, []byte{p.Number()})
+	case "--dport", "--sport":
+		bounds := strings.Split(value, ":")
+		low, badLow := strconv.ParseUint(bounds[0], 10, 16)
+		high, badHigh := strconv.ParseUint(bounds[len(bounds)-1], 10, 16)
+		if port := payload(nftables.TypeInetService, expr.PayloadBaseTransportHeader, map[string]uint32{"--dport": 2}[option]); badLow == nil && badHigh == nil {
+			return append(port.load(firstRegister), &expr.Range{
+				Op: op, Register: firstRegister, FromData: binary.BigEndian.AppendUint16(nil, uint16(low)), ToData: binary.BigEndian.AppendUint16(nil, uint16(high)),
+			})
+		}
+	case "--mark":
+		parts := append(strings.Split(value, "/"), "0xffffffff")
+		bits, badBits := strconv.ParseUint(parts[0], 0, 32)
+		if mask, err := strconv.ParseUint(parts[1], 0, 32); err == nil && badBits == nil {
+			return compare(masked(mark(), hostOrder(uint32(mask)), hostOrder(0)), op, hostOrder(uint32(bits)))
+		}
+	case "--ctstate", "--state":
+		info := xt.ConntrackMtinfo2{StateMask: bitsOf(value, "INVALID", "ESTABLISHED", "RELATED", "NEW", "", "", "SNAT", "DNAT")}
+		if info.MatchFlags = uint16(xt.ConntrackState); inverted {
+			info.InvertFlags = info.MatchFlags
+		}
+		return clause{&expr.Match{Info: &info}}
+	case "--dst-type":
+		if !inverted {
+			return clause{&expr.Match{Info: &xt.AddrTypeV1{Dest: 1 | bitsOf(value, "UNSPEC", "UNICAST", "LOCAL")}}}
+		}
+	}
+	return unknowable()
+}
+
+// bitsOf sets the bit of each name that a list has.
+func bitsOf(list string, names ...string) (bits uint16) {
+	for i, name := range names {
+		if slices.Contains(strings.Split(list, ","), name) {
+			bits |= 1 << i
+		}
+	}
+	return bits
+}

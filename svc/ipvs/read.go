@@ -1,0 +1,42 @@
+package ipvs
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"twill/internal/kernel"
+	"twill/svc"
+)
+
+// Takes reports whether IPVS, and not nftables, translates a kind of client's connections on a route.
+func Takes(r *svc.Route, inside bool) bool {
+	return serves(r) && (!inside || len(exceptions(r).Inside) == 0)
+}
+
+// Read returns the scheduler of the kernel's virtual server at a frontend, and the destinations that
+// take new connections.
+func Read(f svc.Frontend) (scheduler string, targets []svc.Target, err error) {
+	handle, err := open()
+	if err != nil {
+		return "", nil, err
+	}
+	defer handle.Close()
+	service, err := handle.GetService(toService(f, settings{}))
+	if errors.Is(err, unix.ESRCH) {
+		return "", nil, errors.New("it has no virtual server there")
+	} else if err != nil {
+		return "", nil, fmt.Errorf("read the IPVS service: %w", err)
+	}
+	destinations, err := handle.GetDestinations(service)
+	for _, d := range destinations {
+		if d.Weight > 0 {
+			targets = append(targets, svc.Target{Addr: netip.AddrPortFrom(kernel.Addr(d.Address), d.Port), Weight: uint16(d.Weight)})
+		}
+	}
+	slices.SortFunc(targets, func(a, b svc.Target) int { return a.Addr.Compare(b.Addr) })
+	return service.SchedName, targets, err
+}
