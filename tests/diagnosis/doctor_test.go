@@ -107,7 +107,7 @@ var faults = []fault{
 	{name: "duplicate address", between: "ip address add 192.0.2.1/32 dev lan; sysctl net.ipv4.conf.all.rp_filter=0", want: diagnose.DuplicateAddress},
 	{name: "overlapping route", here: "ip route add 10.96.7.0/24 via 192.0.2.254", want: diagnose.RangeOverlap, says: "10.96.7.0/24"},
 	{name: "reverse path", here: "ip link add side up type veth peer name far-side; ip route add 192.0.2.2 dev side table 9; ip rule add priority 9 from 192.0.2.1 table 9",
-		want: diagnose.ReversePath, to: "to-far", at: trace.Route, cured: true},
+		want: diagnose.ReversePath, says: "rp_filter=2", to: "to-far", at: trace.Route},
 
 	{name: "nftables rejects", here: chain("forward", "reject comment \"theirs\""), want: diagnose.ForeignDrop, says: `handle 2 of chain "guard" in table inet "theirs"`, to: "to-far", at: trace.Firewall, cured: true},
 	{name: "nftables drops the tunnel", here: chain("input", "udp dport 8000-9000 drop"), want: diagnose.ForeignDrop, says: "Also: UDP port 8472 is blocked from node-2", to: "to-far", at: trace.Firewall, cured: true},
@@ -318,7 +318,7 @@ func TestDoctorIsQuietAndChangesNothing(t *testing.T) {
 				options.Backend = lab.BackendOf(backend)
 				s := newScene(t, options)
 				// Rules that pods' traffic gets past are no fault, whether or not twill can read them.
-				s.sh(s.here.Host, docker+"; iptables-nft -A FORWARD -m string --algo bm --string evil -j DROP; iptables-legacy -A INPUT -s 198.51.100.0/24 -j DROP")
+				s.sh(s.here.Host, "iptables-nft -A FORWARD -m string --algo bm --string evil -j DROP; iptables-legacy -A INPUT -s 198.51.100.0/24 -j DROP; "+docker)
 				labtest.Reach(t, s.client.Host, lab.At(svc.TCP, s.far.Addrs[0], labtest.EchoPort))
 				const state = "nft -s -t list ruleset; ip link; ip route show table all proto 116; ip rule; sysctl net.ipv4.conf net.bridge; ls -R $TWILL_CNI_CONF_DIR $TWILL_RUN_DIR"
 				before := s.sh(s.here.Host, state)

@@ -41,8 +41,9 @@ func TestFreshCluster(t *testing.T) {
 	labtest.Contains(t, c.kubectl(`exec deploy/client -- sh -c 'printf "GET / HTTP/1.0\r\n\r\n" | nc 10.96.0.1 443'`), "HTTP request to an HTTPS server")
 	labtest.Contains(t, c.kubectl("-n kube-system exec daemonset/twill -- twill status"), "nftables")
 	labtest.Contains(t, c.kubectl("-n kube-system exec daemonset/twill -- twill pods"), "web-")
-	twill := func(args string) string { return c.kubectl("-n kube-system exec daemonset/twill -- twill " + args) }
-	labtest.Contains(t, twill("trace --probe --timeout 30s $(kubectl -n kube-system exec daemonset/twill -- twill status | awk 'NR == 1 {print $2}' | tr -d ,) web"), "DNAT, nftables", "probe was answered")
+	pod, node, _ := strings.Cut(c.kubectl("-n kube-system get pods -l "+daemonPods+" -o jsonpath='{.items[0].metadata.name} {.items[0].spec.nodeName}'"), " ")
+	twill := func(args string) string { return c.kubectl("-n kube-system exec " + pod + " -- twill " + args) }
+	labtest.Contains(t, twill("trace --probe --timeout 30s "+node+" web"), "DNAT, nftables", "probe was answered")
 	labtest.Contains(t, twill("doctor --timeout 1m"), "Nothing is wrong", "1 of 1")
 	labtest.Contains(t, twill("ports"), "node-port")
 	labtest.Contains(t, twill("service show web"), "open from this node")

@@ -116,9 +116,11 @@ func (w *walker) uplink(d Direction, neighbour netip.Addr) string {
 	if w.at.here {
 		name := w.node.Underlay[w.family()].Name
 		// Peers send to the node's address, whichever way the node would send to them.
-		// And a VXLAN device is bound to the uplink.
-		bound := d == In && w.siteOf(neighbour) != nil || w.outer != nil && w.node.Network.Backend.Type == subnet.VXLAN
-		if way, err := askKernel(neighbour, new(netlink.RouteGetOptions)); err == nil && way.door == byUplink && !bound {
+		options := new(netlink.RouteGetOptions)
+		if w.outer != nil {
+			options.SrcAddr, options.Oif = w.outer.From.AsSlice(), map[bool]string{true: name}[w.node.Network.Backend.Type == subnet.VXLAN]
+		}
+		if way, err := askKernel(neighbour, options); err == nil && way.door == byUplink && (d == Out || w.siteOf(neighbour) == nil) {
 			name = way.link
 		}
 		hop = linkHop(Uplink, d, name, "")
