@@ -48,7 +48,7 @@ linters:
             - {pkg: twill/svc/, desc: no implementation imports a sibling}
             - {pkg: twill/daemon, desc: imports point from the daemon to its parts}
         netfilter:
-          files: ["!**/internal/firewall/**", "!$test"]
+          files: ["!**/internal/firewall/**", "!**/labtest/**", "!$test"]
           deny:
             - {pkg: github.com/google/nftables, desc: internal/firewall alone opens nftables}
   exclusions:

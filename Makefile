@@ -8,7 +8,7 @@ export CGO_ENABLED = 0
 # One set of flags lets builds, tests and packages share Go's cache.
 export GOFLAGS = -trimpath -buildvcs=false
 
-.PHONY: help build install dist image manifests demo test test-all test-matrix test-runtimes test-kubernetes fuzz lint bench clean
+.PHONY: help build install dist image manifests demo test test-all test-matrix test-runtimes test-kubernetes test-race chaos fuzz lint bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -50,6 +50,12 @@ test-runtimes: build ## Test the package under systemd, with real containers (De
 test-kubernetes: build ## Test on a real cluster; KUBE_BIN names the folder of Kubernetes' programs (Debian, as root)
 	tests/install-tools
 	@tests/run kubernetes
+
+test-race: build ## Run the tests, and the daemon in them, under the race detector; needs a C compiler
+	@tests/run race
+
+chaos: build ## Harm five nodes at random for TWILL_CHAOS_TIME (30m), from TWILL_CHAOS_SEED or a new seed
+	@tests/run chaos
 
 fuzz: build ## Fuzz each parser for FUZZTIME (10s)
 	@tests/run fuzz

@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/net/netutil"
+
 	"twill/internal/diagnose"
 	"twill/internal/localapi"
 	"twill/internal/pods"
@@ -34,7 +36,7 @@ func (d *Daemon) listen() (stop func(), err error) {
 	serve := func(l net.Listener, h http.Handler) {
 		s := newHTTPServer(h)
 		servers = append(servers, s)
-		serving.Go(func() { _ = s.Serve(l) }) // It ends when it is closed.
+		serving.Go(func() { _ = s.Serve(netutil.LimitListener(l, mostConnections)) }) // It ends when it is closed.
 	}
 	if d.config.Health.IsValid() {
 		l, err := net.Listen("tcp", d.config.Health.String())
@@ -48,12 +50,8 @@ func (d *Daemon) listen() (stop func(), err error) {
 		stop()
 		return nil, fmt.Errorf("open the local API: %w", err)
 	}
-	serve(l, d.localHandler())
+	serve(l, limitRate(d.localHandler()))
 	return stop, nil
-}
-
-func newHTTPServer(h http.Handler) *http.Server {
-	return &http.Server{Handler: h, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute}
 }
 
 // listenPrivately opens a socket that only its owner may use. It hands out the store's password.
@@ -106,6 +104,15 @@ func (d *Daemon) localHandler() http.Handler {
 	mux.HandleFunc("GET "+localapi.PathEndpoints, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
 		reply(w, http.StatusOK, s.feed.current())
 	}))
+	mux.HandleFunc("GET "+localapi.PathPause+"{length}", func(w http.ResponseWriter, r *http.Request) {
+		length, err := time.ParseDuration(r.PathValue("length"))
+		if err != nil || length < 0 || length > localapi.LongestPause {
+			reply(w, http.StatusBadRequest, localapi.Error{Reason: "a pause lasts from 0 to 24h"})
+			return
+		}
+		d.repairs.Pause(length)
+		reply(w, http.StatusOK, struct{}{})
+	})
 	d.handleDiagnosis(mux)
 	return mux
 }
@@ -161,7 +168,10 @@ func (d *Daemon) status(ctx context.Context) localapi.Status {
 	if why != nil && why.Starting {
 		status.Problems = append(status.Problems, localapi.Problem{Part: string(partNode), Message: why.Reason, Blocking: true})
 	}
-	running, _ := pods.Running(d.config.Paths) // The router reports the records that cannot be read.
+	for _, warning := range d.repairs.Warnings() {
+		status.Problems = append(status.Problems, localapi.Problem{Part: string(partRepairs), Message: warning})
+	}
+	running, _ := pods.Veths(d.config.Paths) // The loop of the bridge's ports reports a failure.
 	s := d.session.Load()
 	if status.Ready, status.Pods = why == nil && s != nil, len(running); s == nil {
 		return status

@@ -96,6 +96,5 @@ func successorsReady(saved savedState) error {
 
 // removeOwnRoutes keeps the routes to peers, which flanneld takes as its own.
 func removeOwnRoutes() error {
-	_, err := kernel.SyncRoutes(nil, func(_ kernel.RouteKey, r kernel.Route) bool { return !r.Gateway.IsValid() })
-	return err
+	return kernel.SyncRoutes(nil, func(_ kernel.RouteKey, r kernel.Route) bool { return !r.Gateway.IsValid() }, nil)
 }

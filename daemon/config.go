@@ -46,6 +46,8 @@ type Config struct {
 	MarkMask         uint32
 	// ConntrackPerCore raises the machine's limit on tracked connections. Zero leaves it alone.
 	ConntrackPerCore int
+	// ChecksumOffload is that of the VXLAN devices.
+	ChecksumOffload Offload
 	// CountBytes adds each service's packets and bytes to the metrics, at a small cost to every packet.
 	CountBytes bool
 	Routing    routing.Settings
@@ -75,7 +77,7 @@ func DefaultConfig() Config {
 			API: kubeapi.Settings{AddressFrom: []string{"/etc/kubernetes/kubelet.conf", "/var/lib/kube-proxy/kubeconfig.conf"}},
 		},
 		DNS: true, ResolvConf: layout.HostResolvConf,
-		FullyRandom: true, MarkMask: firewall.DefaultMarkMask, ConntrackPerCore: 32768,
+		FullyRandom: true, ChecksumOffload: OffloadAuto, MarkMask: firewall.DefaultMarkMask, ConntrackPerCore: 32768,
 		Routing: routing.Settings{Engine: routing.Auto, DrainTimeout: 15 * time.Minute, ForwardRules: true},
 	}
 }

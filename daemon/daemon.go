@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"twill/daemon/internal/metrics"
+	"twill/internal/repair"
 	"twill/internal/retry"
 	"twill/internal/wake"
 	"twill/internal/watchdog"
@@ -37,6 +38,7 @@ type Daemon struct {
 	etcd    *etcdSource
 	health  *health
 	metrics *metrics.Metrics
+	repairs *repair.Keeper
 	tail    *logTail
 	started time.Time
 	state   *state
@@ -57,6 +59,7 @@ func New(c Config) (*Daemon, error) {
 	c.Log = slog.New(slog.NewMultiHandler(c.Log.Handler(), slog.NewTextHandler(tail, nil)))
 	d := &Daemon{config: c, health: newHealth(c.Log), tail: tail, networkChanged: wake.New()}
 	d.metrics = metrics.New(d.snapshot)
+	d.repairs = repair.NewKeeper(c.Log, d.metrics.Repaired)
 	var err error
 	if c.Kubernetes.Enabled {
 		d.source, err = newKubeSource(&d.config)

@@ -4,11 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/invoke"
@@ -21,35 +23,56 @@ import (
 	"twill/subnet"
 )
 
-// keepFiles writes the files that tell a runtime that it may start pods, once that is so.
+// keepFiles writes the files that tell a runtime that it may start pods, once that is so, and from then
+// on keeps them and the sysctls as they are.
 func (s *session) keepFiles(ctx context.Context) {
-	ticker := time.NewTicker(resyncInterval / 4)
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	ticker := time.NewTicker(pollInterval)
 	defer ticker.Stop()
-	var list []byte
-	for written := false; ; {
-		p := s.config.Paths
-		intact := written && statefile.Exists(p.PluginBinary()) && statefile.Exists(p.Conflist()) && statefile.Exists(p.SubnetFile)
-		if intact {
+	var (
+		list     []byte
+		stamps   statefile.Stamps
+		nextLook time.Time
+	)
+	write := func() (err error) {
+		if list, err = s.writeFiles(ctx); err == nil {
+			s.health.set(partRuntimes, s.serveRuntimes(list))
+			stamps = s.stampFiles()
+		}
+		return err
+	}
+	for {
+		switch changed := stamps.Changed(); {
+		case stamps == nil && s.health.unready(partFiles) == nil:
+			s.applySettings(s.settings(), nil)
+			err := write()
+			if s.health.set(partFiles, err); err != nil {
+				s.health.changed.Lower()
+				break
+			}
+			s.config.Log.Info("ready", "subnets", s.lease.Subnets(), "backend", s.network.Backend.Type, "engine", s.router.Engine(), "mtu", s.transport.MTU())
+			watchdog.Systemd.Ready()
+			s.source.ready()
+			wg.Go(func() { s.keepSettings(ctx) })
+		case stamps == nil || s.repairs.Holds(repair.File):
+		case len(changed) > 0:
+			err := write()
+			if s.health.set(partLostFiles, err); err == nil {
+				for _, path := range changed {
+					s.repairs.Repaired(repair.File, path)
+				}
+			}
+			s.health.changed.Lower()
+		case time.Now().After(nextLook):
 			// A runtime may have been installed since.
 			s.health.set(partRuntimes, s.serveRuntimes(list))
-		} else if s.health.unready(partFiles) == nil {
-			// By now the firewall has had the kernel load conntrack.
-			s.health.set(partConntrack, tuneConntrack(s.config.ConntrackPerCore))
-			if written {
-				s.repaired(repair.File, p.Conflist())
-			}
-			var err error
-			if list, err = s.writeFiles(ctx); err == nil {
-				s.health.set(partRuntimes, s.serveRuntimes(list))
-			}
-			if s.health.set(partFiles, err); err == nil && !written {
-				s.config.Log.Info("ready", "subnets", s.lease.Subnets(), "backend", s.network.Backend.Type, "engine", s.router.Engine(), "mtu", s.transport.MTU())
-				watchdog.Systemd.Ready()
-				s.source.ready()
-			}
-			if written = err == nil; !written {
-				s.health.changed.Lower()
-			}
+			all := s.stampFiles()
+			maps.Copy(all, stamps)
+			stamps = all
+			nextLook = time.Now().Add(resyncInterval / 4)
+		default:
+			s.state.keep(s.health, s.repairs.Repaired)
 		}
 		select {
 		case <-ctx.Done():
@@ -60,11 +83,23 @@ func (s *session) keepFiles(ctx context.Context) {
 	}
 }
 
+// stampFiles leaves out a runtime's file that could not be written, which is reported as such.
+func (s *session) stampFiles() statefile.Stamps {
+	p := s.config.Paths
+	paths := slices.Concat([]string{p.SubnetFile, p.PluginBinary(), p.Conflist(), loopbackPlugin(p), p.ResolvConf()}, s.state.get().Files)
+	return statefile.Stamp(slices.DeleteFunc(paths, func(path string) bool { return !statefile.Exists(path) })...)
+}
+
 // writeFiles returns the network list that it wrote.
 func (s *session) writeFiles(ctx context.Context) ([]byte, error) {
 	p := s.config.Paths
 	if _, err := statefile.Write(p.SubnetFile, subnetFile(s.network, s.lease, s.transport.MTU(), s.config.Masquerade), 0o644); err != nil {
 		return nil, err
+	}
+	if dns := s.dns.Load(); dns != nil {
+		if _, err := statefile.Write(p.ResolvConf(), dns.ResolvConf(), 0o644); err != nil {
+			return nil, err
+		}
 	}
 	if err := installPlugin(s.config.Plugin, p); err != nil {
 		return nil, err

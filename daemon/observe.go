@@ -16,7 +16,6 @@ import (
 	"twill/internal/pki"
 	"twill/internal/pods"
 	"twill/internal/probe"
-	"twill/internal/repair"
 	"twill/internal/retry"
 	"twill/subnet"
 )
@@ -28,7 +27,7 @@ const scrapePatience = 5 * time.Second
 func (d *Daemon) snapshot() metrics.Snapshot {
 	ctx, cancel := context.WithTimeout(context.Background(), scrapePatience)
 	defer cancel()
-	m := metrics.Snapshot{Status: d.status(ctx), CountsBytes: d.config.CountBytes, Addresses: map[string]metrics.Addresses{}}
+	m := metrics.Snapshot{Status: d.status(ctx), CountsBytes: d.config.CountBytes, Paused: d.repairs.PausedFor() > 0, Addresses: map[string]metrics.Addresses{}}
 	if cert, err := pki.LoadCert(d.config.Store.CertFile); err == nil {
 		m.Certificate = cert.NotAfter
 	}
@@ -66,12 +65,6 @@ func (s *session) drops() map[string]uint64 {
 		}
 	}
 	return drops
-}
-
-// repaired hears of each thing that was put right.
-func (d *Daemon) repaired(kind repair.Kind, name string) {
-	d.config.Log.Warn("repaired", "kind", kind, "object", name)
-	d.metrics.Repaired(kind)
 }
 
 // keepProbing asks the peers whether they can be reached, and answers when they ask.

@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"time"
 
+	"golang.org/x/net/netutil"
+
 	"twill/internal/localapi"
 	"twill/internal/retry"
 )
@@ -46,7 +48,7 @@ func (d *Daemon) keepProxyPort(ctx context.Context, addr netip.AddrPort, p part)
 		d.health.set(p, nil)
 		server := newHTTPServer(d.proxyHandler(p == partProxyMode))
 		defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-		_ = server.Serve(l) // It ends when it is closed.
+		_ = server.Serve(netutil.LimitListener(l, mostConnections)) // It ends when it is closed.
 	})
 }
 

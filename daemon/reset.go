@@ -107,8 +107,7 @@ func dismantle(p layout.Paths, saved savedState) error {
 }
 
 func removeRoutes() error {
-	_, err := kernel.SyncRoutes(nil, func(kernel.RouteKey, kernel.Route) bool { return true })
-	return err
+	return kernel.SyncRoutes(nil, func(kernel.RouteKey, kernel.Route) bool { return true }, nil)
 }
 
 // leave frees the node's subnet and its place among the members.

@@ -3,9 +3,7 @@ package daemon
 import (
 	"cmp"
 	"context"
-	"fmt"
-	"maps"
-	"reflect"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,16 +14,12 @@ import (
 	"twill/internal/bridge"
 	"twill/internal/diagnose"
 	"twill/internal/firewall"
-	"twill/internal/kernel"
 	"twill/internal/localapi"
 	"twill/internal/probe"
 	"twill/internal/retry"
 	"twill/internal/wake"
 	"twill/subnet"
 )
-
-// settleTime lets a burst of kernel events, such as an address being replaced, end before it is judged.
-const settleTime = 20 * time.Millisecond
 
 // A session is the node at work under one network config, underlay and subnet. When one of those
 // changes, the session ends and another starts, by the same path as after a restart.
@@ -45,22 +39,27 @@ type session struct {
 	// end stops the session for a reason.
 	end context.CancelCauseFunc
 
-	// drifted tells the peer loop to compare the kernel afresh.
-	drifted   wake.Signal
-	peers     *peerSet
-	peerCount atomic.Int64
-	monitor   probe.Monitor
-	// repairing says that what the peer loop now writes, it has written before.
-	repairing bool
+	// drifted tells the peer loop to compare the kernel afresh, and portsChanged the loop of the bridge's ports.
+	drifted, portsChanged wake.Signal
+	// peers is set before the loops start. peersKnown is the same, for the watch that starts before them.
+	peers      *peerSet
+	peersKnown atomic.Pointer[peerSet]
+	peerCount  atomic.Int64
+	monitor    probe.Monitor
 	// leaseEnd is when the lease key ends, unless it is renewed.
 	leaseEnd atomic.Pointer[time.Time]
 	setup    diagnose.Setup
+
+	// These belong to the peer loop. repairing says that what it now writes, it has written before.
+	repairing     bool
+	bridgeMAC     net.HardwareAddr
+	tunnelIndexes map[string]int
 }
 
 // serve runs one session and returns why it ended. It changes nothing on the node before the
 // underlay is known to be sound and the subnet to be ours.
 func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
-	s := &session{Daemon: d, network: network, drifted: wake.New(), directory: names.NewDirectory(network.Domain)}
+	s := &session{Daemon: d, network: network, drifted: wake.New(), portsChanged: wake.New(), tunnelIndexes: map[string]int{}, directory: names.NewDirectory(network.Domain)}
 	s.zone = d.findZone()
 	s.feed = d.source.feed(s)
 	if err := s.checkPredecessors(); err != nil {
@@ -101,6 +100,7 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 	wg.Go(func() { s.router.Run(ctx) })
 	wg.Go(func() { s.forward(ctx) })
 	wg.Go(func() { s.keepPeers(ctx) })
+	wg.Go(func() { s.keepPorts(ctx) })
 	wg.Go(func() { s.keepProbing(ctx) })
 	wg.Go(func() { s.followServices(ctx) })
 	opened := make(chan struct{})
@@ -134,12 +134,13 @@ func (s *session) setUp() (err error) {
 			MTU: s.transport.MTU(), Marks: marks, Masquerade: c.Masquerade, MasqueradeExcept: c.MasqueradeExcept, FullyRandom: c.FullyRandom,
 			CountBytes: c.CountBytes,
 		},
-		Report: func(err error) { s.health.set(partServices, err) }, Metrics: s.metrics.Services, Repaired: s.repaired,
+		Report: func(err error) { s.health.set(partServices, err) }, Metrics: s.metrics.Services, Repairs: s.repairs,
 	})
 	if err != nil {
 		return err
 	}
 	s.peers, s.setup = newPeerSet(s.network, s.lease), s.describeSetup(s.router.Rules(), settings)
+	s.peersKnown.Store(s.peers)
 	if err := setupFormat.Save(setupPath(c.Paths), s.setup); err != nil {
 		c.Log.Warn("trace and doctor will need the daemon", "error", err)
 	}
@@ -152,49 +153,6 @@ func (d *Daemon) findZone() string {
 		return cmp.Or(d.config.Routing.Zone, place.Zone)
 	}
 	return cmp.Or(d.config.Routing.Zone, d.state.get().Zone)
-}
-
-// watchPremises ends the session when the network config, the underlay, the zone or the programs
-// that run beside twill change, and passes other kernel events on to the loops.
-func (s *session) watchPremises(ctx context.Context) {
-	var wg sync.WaitGroup
-	defer wg.Wait()
-	events := wake.New()
-	wg.Go(func() {
-		retry.Forever(ctx, func() { s.health.set(partEvents, kernel.WatchChanges(ctx, events.Raise, s.feed.podsChanged)) })
-	})
-	ticker, looks := time.NewTicker(resyncInterval), time.NewTicker(resyncInterval)
-	defer ticker.Stop()
-	defer looks.Stop()
-	if s.rivals.kubeProxy && s.config.Routing.Engine != routing.Off {
-		looks.Reset(rivalInterval)
-	}
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-s.networkChanged:
-			if !reflect.DeepEqual(*s.Daemon.network.Load(), s.network) {
-				s.end(fmt.Errorf("%w: the network config changed", errRestart))
-			}
-			continue
-		case <-looks.C:
-			if findRivals() != s.rivals || s.findZone() != s.zone {
-				s.end(fmt.Errorf("%w: the zone changed, or flanneld or kube-proxy started or stopped", errRestart))
-			}
-			continue
-		case <-events:
-			time.Sleep(settleTime)
-		case <-ticker.C:
-		}
-		// While the uplink is away, all stays as it is.
-		underlay, err := s.findUnderlay(ctx, s.network)
-		if s.health.set(partUplink, err); err == nil && !maps.Equal(underlay, s.underlay) {
-			s.end(fmt.Errorf("%w: the uplink changed", errRestart))
-			return
-		}
-		s.drifted.Raise()
-	}
 }
 
 // forward runs the part of the backend that the kernel does not.

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -16,6 +17,7 @@ import (
 	"twill/internal/cluster"
 	"twill/internal/identity"
 	"twill/internal/layout"
+	"twill/internal/repair"
 	"twill/internal/statefile"
 	"twill/internal/store"
 	"twill/subnet"
@@ -41,6 +43,8 @@ type savedState struct {
 	Peers      []subnet.Lease `json:"peers,omitempty"`
 	Uplinks    []netip.Addr   `json:"uplinks,omitempty"`
 	Tunnels    []string       `json:"tunnels,omitempty"`
+	// NoOffload holds the tunnels on which the checksum offload was found turned off.
+	NoOffload map[string]bool `json:"noOffload,omitempty"`
 	// Files is what was put in the folders of particular runtimes.
 	Files []string `json:"files,omitempty"`
 	// Store has no password.
@@ -79,6 +83,15 @@ func SavedStore(p layout.Paths) (store.Settings, bool) {
 	return saved.Store, saved.served() && !saved.Kubernetes && saved.Store.Username == ""
 }
 
+// setOffload replaces the map, which copies of the state share.
+func (s *savedState) setOffload(tunnel string, on bool) {
+	off := map[string]bool{tunnel: true}
+	if maps.Copy(off, s.NoOffload); on {
+		delete(off, tunnel)
+	}
+	s.NoOffload = off
+}
+
 func (s *savedState) setTunnels(network subnet.Config) { s.Tunnels = layout.Tunnels(network) }
 
 // state is a node's state folder, locked against other daemons. It is safe for concurrent use.
@@ -89,6 +102,8 @@ type state struct {
 
 	mu    sync.Mutex
 	saved savedState
+	// stamps is nil while the files are not known to hold that.
+	stamps statefile.Stamps
 }
 
 // openState gives a node its identity if it has none.
@@ -126,16 +141,17 @@ func lockState(p layout.Paths) (_ *state, err error) {
 
 func (s *state) load() (err error) {
 	statefile.RemoveUnfinished(s.dir)
-	if s.id, err = identity.Load(s.dir); err != nil {
-		return err
-	}
-	// All else can be had from the store again, unless it is a later release's to keep.
+	// All but the identity can be had from the store again, unless it is a later release's to keep.
 	if s.saved, err = savedFormat.Load(filepath.Join(s.dir, networkFile)); errors.Is(err, statefile.ErrNewer) {
 		return err
 	} else if err != nil {
 		s.saved = savedState{}
 	}
-	return nil
+	// The lease has a copy of an identity whose own file is damaged.
+	if s.id, err = identity.Load(s.dir); err != nil && !errors.Is(err, statefile.ErrNewer) && s.saved.Lease.ID != "" {
+		s.id, err = s.saved.Lease.ID, identity.Save(s.dir, s.saved.Lease.ID)
+	}
+	return err
 }
 
 func (s *state) close() { _ = s.lock.Close() }
@@ -151,5 +167,30 @@ func (s *state) update(h *health, edit func(*savedState)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	edit(&s.saved)
-	h.set(partState, savedFormat.Save(filepath.Join(s.dir, networkFile), s.saved))
+	s.saveLocked(h)
+}
+
+func (s *state) saveLocked(h *health) {
+	path := filepath.Join(s.dir, networkFile)
+	err := errors.Join(savedFormat.Save(path, s.saved), identity.Save(s.dir, s.id))
+	if s.stamps = nil; err == nil {
+		s.stamps = statefile.Stamp(path, identity.Path(s.dir))
+	} else if errors.Is(err, unix.ENOSPC) {
+		// The error names a temporary file, and so would be news at every try.
+		err = fmt.Errorf("save the node's state in %s: %w; make room there", s.dir, unix.ENOSPC)
+	}
+	h.set(partState, err)
+}
+
+// keep saves again after a failure, or if someone else has changed the files.
+func (s *state) keep(h *health, witness repair.Witness) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	changed := s.stamps.Changed()
+	for _, path := range changed {
+		witness(repair.File, path)
+	}
+	if s.stamps == nil || len(changed) > 0 {
+		s.saveLocked(h)
+	}
 }

@@ -13,6 +13,8 @@ const (
 	// On the way in: the sender is no peer, or the packet is not an IP packet for this node's subnet.
 	stranger
 	misdirected
+	// Or its source is in a subnet that is not the sender's.
+	forged
 	reasons
 )
 
@@ -22,7 +24,7 @@ type drops [reasons]atomic.Uint64
 // Drops implements backend.DropCounter.
 func (b *Backend) Drops() map[string]uint64 {
 	counts := map[string]uint64{}
-	for r, name := range [reasons]string{noPeer: "no-peer", oversized: "too-big", sendFailed: "send-failed", stranger: "unknown-sender", misdirected: "not-for-this-node"} {
+	for r, name := range [reasons]string{noPeer: "no-peer", oversized: "too-big", sendFailed: "send-failed", stranger: "unknown-sender", misdirected: "not-for-this-node", forged: "forged-source"} {
 		counts[name] = b.peers.drops[r].Load()
 	}
 	return counts

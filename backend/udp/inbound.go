@@ -1,7 +1,9 @@
 package udp
 
 import (
+	"cmp"
 	"fmt"
+	"net/netip"
 
 	"golang.org/x/sys/unix"
 )
@@ -67,26 +69,25 @@ func (in *inbound) receive(s *socket) error {
 		return err
 	}
 	for i := range in.call.done {
-		data, size := in.datagrams[i][:in.messages[i].length], int(in.controls[i].size)
-		if size == 0 {
-			size = len(data)
-		}
-		own := in.peers.admitted(in.from[i].addr())
-		for len(data) > 0 {
-			packet := data[:min(size, len(data))]
-			switch data = data[len(packet):]; {
-			case own == nil:
-				in.peers.drops[stranger].Add(1)
-			case !isFor(packet, own):
-				in.peers.drops[misdirected].Add(1)
-			default:
-				in.add(packet)
-			}
-		}
+		in.take(in.from[i].addr(), in.datagrams[i][:in.messages[i].length], int(in.controls[i].size))
 		in.arm(i)
 	}
 	in.flush()
 	return nil
+}
+
+// take goes through one sender's datagrams, which GRO may have joined. They have one size, or 0 if there is one.
+func (in *inbound) take(sender netip.Addr, data []byte, size int) {
+	own, theirs := in.peers.admitted(sender)
+	for size = cmp.Or(size, len(data)); len(data) > 0; {
+		packet := data[:min(size, len(data))]
+		data = data[len(packet):]
+		if why, ok := in.peers.judge(packet, own, theirs); ok {
+			in.add(packet)
+		} else {
+			in.peers.drops[why].Add(1)
+		}
+	}
 }
 
 func (in *inbound) add(packet []byte) {

@@ -64,7 +64,8 @@ func TestPeerTableAgreesWithALinearSearch(t *testing.T) {
 			if got, _ := table.nodeFor(packetTo(probe, 40)); got != want.PublicIP {
 				t.Fatalf("the node for %s is %s, want %s", probe, got, want.PublicIP)
 			}
-			if got, want := table.admitted(probe) != nil, slices.ContainsFunc(model, func(m subnet.Block) bool { return m.PublicIP == probe }); got != want {
+			own, _ := table.admitted(probe)
+			if got, want := own != nil, slices.ContainsFunc(model, func(m subnet.Block) bool { return m.PublicIP == probe }); got != want {
 				t.Fatalf("%s is admitted: %t, want %t", probe, got, want)
 			}
 		}
@@ -125,4 +126,50 @@ func TestPacketsCrossASocketWholeAndWithoutAllocation(t *testing.T) {
 			}
 		}
 	}
+}
+
+// A tap passes packets on to a real TUN queue, whose coalescing reads their headers, and keeps copies.
+type tap struct {
+	queue
+	packets [][]byte
+}
+
+func (t *tap) Write(buffers [][]byte, offset int) (int, error) {
+	for _, b := range buffers {
+		t.packets = append(t.packets, bytes.Clone(b[offset:]))
+	}
+	return t.queue.Write(buffers, offset)
+}
+
+func FuzzInbound(f *testing.F) {
+	labtest.NeedTUN(f)
+	device := new(tap)
+	labtest.Check(f, labtest.Namespace(f).Do(func() error {
+		a, err := attach(1, 1)
+		if err == nil {
+			device.queue = a.writers[0]
+			f.Cleanup(a.close)
+		}
+		return err
+	}))
+	own, third, peer := netip.MustParsePrefix("10.1.0.0/24"), netip.MustParsePrefix("10.3.0.0/24"), netip.MustParseAddr("192.0.2.2")
+	peers := new(peerTable)
+	peers.replace([]netip.Prefix{own, netip.MustParsePrefix("fd00::/64")},
+		[]subnet.Block{{Subnet: netip.MustParsePrefix("10.2.0.0/24"), PublicIP: peer}, {Subnet: third, PublicIP: peer.Next()}})
+	in := newInbound(peers, device)
+	for from := range byte(4) {
+		segment := slices.Concat([]byte{0x45, 0, 0, 44, 0, 0, 0x40, 0, 64, 6, 0, 0, 10, from, 0, 2, 10, 1, 0, 2}, make([]byte, 12), []byte{0x50, 0x10}, make([]byte, 10))
+		f.Add(bytes.Repeat(segment, 3), uint16(len(segment)))
+	}
+	f.Add(packetTo(netip.MustParseAddr("fd00::2"), 60), uint16(0))
+	f.Fuzz(func(t *testing.T, data []byte, size uint16) {
+		device.packets = nil
+		in.take(peer, data[:min(len(data), largest)], int(size))
+		in.flush()
+		for _, packet := range device.packets {
+			if dst, _ := destination(packet); dst.Is4() && (!own.Contains(dst) || own.Contains(source(packet)) || third.Contains(source(packet))) {
+				t.Fatalf("let in a packet from %s to %s", source(packet), dst)
+			}
+		}
+	})
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
@@ -21,7 +20,6 @@ import (
 // A device is the tunnel of one family.
 type device struct {
 	want    netlink.Vxlan
-	log     *slog.Logger
 	witness repair.Witness
 	// index is the link's, as of the last ensure.
 	index int
@@ -37,7 +35,7 @@ func newDevice(c subnet.BackendConfig, uplink backend.Uplink, mtu int, previous 
 	} else if published, err := parseMAC(previous.BackendData); err == nil {
 		attrs.HardwareAddr = published[:]
 	}
-	return &device{log: o.Log, witness: o.Witness, want: netlink.Vxlan{
+	return &device{witness: o.Witness, want: netlink.Vxlan{
 		LinkAttrs: attrs, VxlanId: c.VNI, Port: int(c.Port), GBP: c.GBP, Learning: c.Learning,
 		VtepDevIndex: uplink.Index, SrcAddr: uplink.Addr.AsSlice(),
 	}}, err
@@ -53,7 +51,6 @@ func (d *device) ensure(own netip.Prefix) error {
 		if link, err = d.recreate(); err != nil {
 			return err
 		}
-		d.log.Info("tunnel device created", "device", d.want.Name)
 	}
 	d.index = link.Attrs().Index
 	if !bytes.Equal(link.Attrs().HardwareAddr, d.want.HardwareAddr) {

@@ -84,6 +84,8 @@ func (f *daemonFlags) addNodeFlags(flags *pflag.FlagSet) {
 	flags.Var(valueOf(&f.PublicIP, "ip", parseAddr), "public-ip", "IPv4 address at which the other nodes reach this one")
 	flags.Var(valueOf(&f.PublicIPv6, "ip", parseAddr), "public-ipv6", "IPv6 address at which the other nodes reach this one")
 
+	flags.Var(textValue(&f.ChecksumOffload, "mode"), "tunnel-checksum-offload", "on, off, or auto, which keeps what the VXLAN device has")
+
 	flags.BoolVar(&f.Masquerade, "ip-masq", f.Masquerade, "masquerade what leaves the pod network")
 	flags.Var(listOf(&f.MasqueradeExcept, "cidrs", parsePrefix), "ip-masq-except", "destinations that see the pod's own address")
 	flags.BoolVar(&f.noFullyRandom, "ip-masq-fully-random-disable", false, "keep source ports where possible")

@@ -32,7 +32,7 @@ func newPodsCommand() *cobra.Command {
 func podRows(records ...pods.Record) [][]string {
 	rows := [][]string{{"NAME", "ADDRESSES", "LINK", "LABELS"}}
 	for _, r := range records {
-		rows = append(rows, []string{r.Title(), joined(r.Addrs), r.Veth(), pairsCell(r.Labels)})
+		rows = append(rows, []string{r.Title(), joined(r.Addrs), r.Veth(), strings.ReplaceAll(pairsCell(r.Labels), ",", ", ")})
 	}
 	return rows
 }
@@ -45,7 +45,7 @@ func pairsCell(pairs map[string]string) string {
 	for _, key := range slices.Sorted(maps.Keys(pairs)) {
 		texts = append(texts, key+"="+pairs[key])
 	}
-	return strings.Join(texts, ", ")
+	return strings.Join(texts, ",")
 }
 
 func newPodsLabelCommand() *cobra.Command {

@@ -20,7 +20,7 @@ func newRoot() *cobra.Command {
 	}{
 		{"Set up a machine", []*cobra.Command{newDemoCommand(), newInitCommand(), newJoinCommand(), newMigrateCommand(), newResetCommand(), newDaemonCommand(), newServerCommand()}},
 		{"Run pods and services", []*cobra.Command{newServiceCommand(), newApplyCommand(), newRunCommand(), newPodsCommand()}},
-		{"See and explain", []*cobra.Command{newStatusCommand(), newTraceCommand(), newPortsCommand(), newDoctorCommand()}},
+		{"See and explain", []*cobra.Command{newStatusCommand(), newTraceCommand(), newPortsCommand(), newDoctorCommand(), newPauseCommand()}},
 		{"Manage the cluster", []*cobra.Command{newNodeCommand(), newTokenCommand(), newNetworkCommand(), newBackupCommand(), newRestoreCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title + ":"})

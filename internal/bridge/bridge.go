@@ -39,7 +39,30 @@ func Ensure(subnets []netip.Prefix, mtu int, witness repair.Witness) (netlink.Li
 	if err := kernel.Raise(link, mtu, witness); err != nil {
 		return nil, err
 	}
-	return link, kernel.SyncAddresses(link, gateways, witness)
+	if err := kernel.SyncAddresses(link, gateways, witness); err != nil || witness == nil {
+		return link, err
+	}
+	return link, keepSubnetRoutes(link, gateways, witness)
+}
+
+// keepSubnetRoutes brings back the route that came with an address, by adding the address again.
+func keepSubnetRoutes(link netlink.Link, gateways []netip.Prefix, witness repair.Witness) error {
+	for _, gateway := range gateways {
+		addr := gateway.Addr()
+		// Nearly always the next address is routed to the bridge, and asking that needs no listing.
+		if ways, _ := netlink.RouteGet(addr.Next().AsSlice()); len(ways) > 0 && ways[0].LinkIndex == link.Attrs().Index {
+			continue
+		}
+		routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Dst: kernel.IPNet(gateway.Masked())}, netlink.RT_FILTER_DST)
+		if err != nil || slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.LinkIndex == link.Attrs().Index }) {
+			continue
+		}
+		witness(repair.Route, gateway.Masked().String())
+		if err := errors.Join(netlink.AddrDel(link, &netlink.Addr{IPNet: kernel.IPNet(gateway)}), kernel.AddAddress(link, gateway)); err != nil {
+			return fmt.Errorf("bring back the route to %s: %w", gateway.Masked(), err)
+		}
+	}
+	return nil
 }
 
 func create() (netlink.Link, error) {

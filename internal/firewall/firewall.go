@@ -89,9 +89,9 @@ type Firewall struct {
 	families []family
 	conn     *nftables.Conn
 	tables   []*table
-	// generation is the ruleset's when the tables were last seen whole.
-	generation uint32
-	retired    []svc.Frontend
+	// watch is nil unless someone follows what others do.
+	watch   *Watch
+	retired []svc.Frontend
 }
 
 // New opens nftables and changes nothing. The first Sync installs the tables.
@@ -122,7 +122,7 @@ func describe(c Config) *Firewall {
 }
 
 func connect() (*nftables.Conn, error) {
-	conn, err := nftables.New(nftables.AsLasting())
+	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(lendLowNumber))
 	if err == nil {
 		if _, err = conn.GetGen(); err != nil {
 			err = errors.Join(err, conn.CloseLasting())
@@ -164,16 +164,22 @@ func (f *Firewall) Sync(routes []*svc.Route) error {
 	if err != nil {
 		return err
 	}
-	for _, t := range f.tables {
-		if err := t.sync(conn, routes, present[t.Name]); err != nil {
-			return explain("read table "+t.Name, err)
+	return f.watch.around(conn, len(present) == 0, func() error {
+		// They are listed again, now that no change to them can go unheard.
+		if present, err = ourTables(conn); err != nil {
+			return err
 		}
-		delete(present, t.Name)
-	}
-	for _, stale := range present {
-		conn.DelTable(stale)
-	}
-	return f.commit(nil, routes)
+		for _, t := range f.tables {
+			if err := t.sync(conn, routes, present[t.Name]); err != nil {
+				return explain("read table "+t.Name, err)
+			}
+			delete(present, t.Name)
+		}
+		for _, stale := range present {
+			conn.DelTable(stale)
+		}
+		return f.commit(nil, routes)
+	})
 }
 
 // Update replaces the routes in gone by those in come. After an error, the next call is Sync.
@@ -208,30 +214,9 @@ func (f *Firewall) Retired() []svc.Frontend {
 	return retired
 }
 
-// Disturbed reports whether anyone, we included, has written to nftables since it last said so.
-func (f *Firewall) Disturbed() (bool, error) {
-	gen, err := f.conn.GetGen()
-	if err != nil {
-		return false, explain("read the nftables generation", err)
-	}
-	changed := gen.ID != f.generation
-	f.generation = gen.ID
-	return changed, nil
-}
-
-// Verify fails if a table, chain, set or rule is not as it was written. It reads no elements, so
-// it is cheap at any size.
-func (f *Firewall) Verify() error {
-	present, err := ourTables(f.conn)
-	if err != nil {
-		return err
-	}
-	for _, t := range f.tables {
-		if err := t.verify(f.conn, present[t.Name]); err != nil {
-			return fmt.Errorf("nftables table %s: %w", t.Name, err)
-		}
-	}
-	return nil
+func isOurs(table string) bool {
+	suffix, ok := strings.CutPrefix(table, sharedTable)
+	return ok && slices.Contains([]string{"", "-hostports", "-nftables", "-ipvs", "-userspace"}, suffix)
 }
 
 func ourTables(conn *nftables.Conn) (map[string]*nftables.Table, error) {
@@ -241,7 +226,7 @@ func ourTables(conn *nftables.Conn) (map[string]*nftables.Table, error) {
 	}
 	ours := map[string]*nftables.Table{}
 	for _, t := range all {
-		if suffix, ok := strings.CutPrefix(t.Name, sharedTable); ok && slices.Contains([]string{"", "-hostports", "-nftables", "-ipvs", "-userspace"}, suffix) {
+		if isOurs(t.Name) {
 			ours[t.Name] = t
 		}
 	}

@@ -2,7 +2,6 @@ package firewall
 
 import (
 	"errors"
-	"fmt"
 	"reflect"
 	"slices"
 
@@ -39,7 +38,7 @@ func (t *table) sync(conn *nftables.Conn, routes []*svc.Route, inKernel *nftable
 	have, err := t.readShape(conn, inKernel)
 	switch {
 	case inKernel == nil:
-	case errors.Is(err, errMisshapen):
+	case errors.Is(err, errMisshapen), t.suspect:
 		conn.DelTable(&t.Table)
 	case err != nil:
 		return err
@@ -53,6 +52,7 @@ func (t *table) sync(conn *nftables.Conn, routes []*svc.Route, inKernel *nftable
 			}
 		}
 	}
+	t.suspect = false
 	for _, elements := range want {
 		for _, e := range elements {
 			c.put(e)
@@ -93,7 +93,7 @@ func compareElements(s *set, found *nftables.Set, want []element, c change) ([]e
 // readElements lists a set through a socket of its own that takes large messages. For each message
 // the kernel walks the set from its start, so their number sets the cost.
 func readElements(s *nftables.Set) ([]nftables.SetElement, error) {
-	conn, err := nftables.New(nftables.WithSockOptions(takeLargeMessages))
+	conn, err := nftables.New(nftables.WithSockOptions(lendLowNumber, takeLargeMessages))
 	if err != nil {
 		return nil, err
 	}
@@ -172,24 +172,4 @@ func commentOf(r *nftables.Rule) string {
 	}
 	comment, _ := userdata.GetString(r.UserData, userdata.TypeComment)
 	return comment
-}
-
-func (t *table) verify(conn *nftables.Conn, inKernel *nftables.Table) error {
-	switch {
-	case t.written == nil && inKernel == nil:
-		return nil
-	case inKernel == nil:
-		return errors.New("another program removed it")
-	}
-	have, err := t.readShape(conn, inKernel)
-	if err != nil {
-		return err
-	}
-	for _, chain := range t.chains {
-		found, exists := have.rules[chain.Name]
-		if written, made := t.written[chain.Name]; exists != made || !slices.Equal(found, written) {
-			return fmt.Errorf("another program changed its chain %s", chain.Name)
-		}
-	}
-	return nil
 }

@@ -261,10 +261,6 @@ func (m *machine) cause(chain string, r *nftables.Rule) Cause {
 	return c
 }
 
-func isOurs(table string) bool {
-	return table == sharedTable || strings.HasPrefix(table, sharedTable+"-")
-}
-
 func (c Cause) String() string {
 	what := "the policy"
 	if c.Handle != 0 {

@@ -32,6 +32,8 @@ type table struct {
 	// written holds the comments of each chain's rules in the kernel, sorted unless the chain is
 	// ordered. It is nil while the table is absent.
 	written map[string][]string
+	// suspect says that another program has written a rule, which may bear the comment of one of ours.
+	suspect bool
 	// synced says that the last transaction was a Sync, whose routes are all there are.
 	synced bool
 	// holders counts the routes that need each element of a shared set.

@@ -39,5 +39,8 @@ func Ensure(stateDir string, suggested subnet.NodeID) (subnet.NodeID, error) {
 	if suggested == "" {
 		suggested = subnet.NodeID(strings.ToLower(rand.Text()))
 	}
-	return suggested, format.Save(Path(stateDir), file{suggested})
+	return suggested, Save(stateDir, suggested)
 }
+
+// Save writes the node's id, unless the file has it.
+func Save(stateDir string, id subnet.NodeID) error { return format.Save(Path(stateDir), file{id}) }

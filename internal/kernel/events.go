@@ -2,8 +2,11 @@ package kernel
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"net"
+	"net/netip"
 	"os"
 	"strings"
 	"syscall"
@@ -11,61 +14,107 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// WatchChanges calls changed after each event that may have undone our work or moved the node: a
-// link other than a pod's changes, an address does, or a route of ours goes. It calls
-// podChanged after each event of a pod's link, and returns when the context ends.
-func WatchChanges(ctx context.Context, changed, podChanged func()) error {
+// A Subject is what an Event is about.
+type Subject uint8
+
+// The subjects.
+const (
+	// Anything stands for events that were lost, or could not be read.
+	Anything Subject = iota
+	// Node is a link other than a pod's, an address, or a policy rule.
+	Node
+	PodLink
+	OneRoute
+	// Entry is a neighbour or a forwarding entry of a tunnel.
+	Entry
+)
+
+// An Event is a change in the kernel, whoever made it.
+type Event struct {
+	Subject Subject
+	Deleted bool
+	// Dst is a route's, or an entry's address.
+	Dst netip.Prefix
+	// Ours says that a route has our protocol number, and Replaced that it took another's place.
+	Ours, Replaced bool
+	// MAC is set for an entry that is permanent.
+	MAC net.HardwareAddr
+}
+
+// Watch tells of each event until the context ends. It first tells of Anything, since what came before
+// it listened was lost.
+func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
 	socket := os.NewFile(uintptr(fd), "netlink")
 	defer socket.Close()
-	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE
+	const groups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
+		unix.RTMGRP_IPV4_RULE | 1<<(unix.RTNLGRP_IPV6_RULE-1)
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
 	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
+	indexes := map[int]bool{}
+	pass := func(e Event) {
+		if e.Subject == Anything || e.Subject == Node {
+			clear(indexes)
+			for _, name := range tunnels {
+				if link, _ := FindLink(name); link != nil {
+					indexes[link.Attrs().Index] = true
+				}
+			}
+		}
+		tell(e)
+	}
+	pass(Event{})
 	for buffer := make([]byte, 1<<16); ; {
-		switch n, err := socket.Read(buffer); {
-		case ctx.Err() != nil:
-			return nil
-		case errors.Is(err, unix.ENOBUFS):
-			changed()
-			podChanged()
-		case err != nil:
+		n, err := socket.Read(buffer)
+		if ctx.Err() != nil {
+			return nil //nolint:nilerr // Closing the socket is how the watch ends.
+		} else if err != nil && !errors.Is(err, unix.ENOBUFS) {
 			return fmt.Errorf("watch the kernel: %w", err)
-		default:
-			dispatch(buffer[:n], changed, podChanged)
+		}
+		messages, unreadable := syscall.ParseNetlinkMessage(buffer[:n])
+		if err != nil || unreadable != nil {
+			pass(Event{})
+		}
+		for _, m := range messages {
+			if e, matters := parseEvent(m, indexes); matters {
+				pass(e)
+			}
 		}
 	}
 }
 
-func dispatch(datagram []byte, changed, podChanged func()) {
-	messages, err := syscall.ParseNetlinkMessage(datagram)
-	if err != nil {
-		changed()
+func parseEvent(m syscall.NetlinkMessage, tunnels map[int]bool) (e Event, matters bool) {
+	// A route's header and a neighbour's are of one size.
+	if len(m.Data) < unix.SizeofRtMsg {
+		return Event{Subject: Node}, true
 	}
-	for i := range messages {
-		switch m := &messages[i]; m.Header.Type {
-		case unix.RTM_NEWADDR, unix.RTM_DELADDR:
-			changed()
-		case unix.RTM_DELROUTE:
-			const protocolOffset = 5
-			if len(m.Data) > protocolOffset && m.Data[protocolOffset] == Protocol {
-				changed()
-			}
-		case unix.RTM_NEWLINK, unix.RTM_DELLINK:
-			attrs, _ := syscall.ParseNetlinkRouteAttr(m)
-			for _, a := range attrs {
-				switch {
-				case a.Attr.Type != unix.IFLA_IFNAME:
-				case strings.HasPrefix(string(a.Value), "veth"):
-					podChanged()
-				default:
-					changed()
-				}
-			}
+	switch kind := m.Header.Type; kind {
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
+		if strings.HasPrefix(string(attributes(m.Data, unix.SizeofIfInfomsg)[unix.IFLA_IFNAME]), "veth") {
+			return Event{Subject: PodLink}, true
 		}
+	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
+		const lengthOffset, protocolOffset = 1, 5
+		return Event{
+			Subject: OneRoute, Deleted: kind == unix.RTM_DELROUTE, Ours: m.Data[protocolOffset] == Protocol, Replaced: m.Header.Flags&unix.NLM_F_REPLACE != 0,
+			Dst: netip.PrefixFrom(Addr(attributes(m.Data, unix.SizeofRtMsg)[unix.RTA_DST]), int(m.Data[lengthOffset])),
+		}, true
+	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH, unix.RTM_GETNEIGH:
+		const indexOffset, stateOffset = 4, 8
+		if !tunnels[int(binary.NativeEndian.Uint32(m.Data[indexOffset:]))] {
+			return e, false
+		}
+		values := attributes(m.Data, unix.SizeofNdMsg)
+		addr := Addr(values[unix.NDA_DST])
+		if e = (Event{Subject: Entry, Deleted: kind == unix.RTM_DELNEIGH, Dst: netip.PrefixFrom(addr, addr.BitLen())}); binary.NativeEndian.Uint16(m.Data[stateOffset:])&unix.NUD_PERMANENT != 0 {
+			e.MAC = append(e.MAC, values[unix.NDA_LLADDR]...)
+		}
+		return e, true
 	}
+	return Event{Subject: Node}, true
 }

@@ -61,7 +61,12 @@ func DeleteLink(name string) error {
 // Raise gives a link of ours its MTU and sets it up, writing only what differs.
 func Raise(link netlink.Link, mtu int, witness repair.Witness) error {
 	attrs := link.Attrs()
-	witness.Saw(attrs.MTU != mtu || attrs.Flags&net.FlagUp == 0, repair.Device, attrs.Name)
+	witness.Saw(attrs.MTU != mtu || attrs.Flags&net.FlagUp == 0 || attrs.MasterIndex != 0, repair.Device, attrs.Name)
+	if attrs.MasterIndex != 0 {
+		if err := netlink.LinkSetNoMaster(link); err != nil {
+			return fmt.Errorf("take %s out of another device: %w", attrs.Name, err)
+		}
+	}
 	if attrs.MTU != mtu {
 		if err := netlink.LinkSetMTU(link, mtu); err != nil {
 			return fmt.Errorf("set the MTU of %s to %d: %w", attrs.Name, mtu, err)

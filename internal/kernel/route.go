@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/plan"
+	"twill/internal/repair"
 )
 
 // Protocol marks a route as twill's: `ip route show table all proto 116` lists them.
@@ -49,6 +50,8 @@ type Route struct {
 	// OnLink takes Gateway to be a neighbour on Link although no address of Link says so.
 	OnLink bool
 	Source netip.Addr
+	// MTU, if set, is below the link's.
+	MTU int
 }
 
 // Routes is a set of routes.
@@ -89,14 +92,21 @@ func DeleteRoute(key RouteKey, route Route) error {
 	return nil
 }
 
-// SyncRoutes makes the routes that the caller answers for equal want, and returns what that took.
-func SyncRoutes(want Routes, mine func(RouteKey, Route) bool) (plan.Plan[RouteKey, Route], error) {
+// SyncRoutes makes the routes that the caller answers for equal want.
+func SyncRoutes(want Routes, mine func(RouteKey, Route) bool, witness repair.Witness) error {
 	have, err := OwnedRoutes(mine)
 	if err != nil {
-		return plan.Plan[RouteKey, Route]{}, err
+		return err
+	}
+	seen := func(write func(RouteKey, Route) error) func(RouteKey, Route) error {
+		return func(key RouteKey, route Route) error {
+			err := write(key, route)
+			witness.Saw(err == nil, repair.Route, key.Dst.String())
+			return err
+		}
 	}
 	p := plan.Diff(have, want)
-	return p, errors.Join(plan.Each(p.Put, PutRoute), plan.Each(p.Delete, DeleteRoute))
+	return errors.Join(plan.Each(p.Put, seen(PutRoute)), plan.Each(p.Delete, seen(DeleteRoute)))
 }
 
 func toNetlink(key RouteKey, route Route) *netlink.Route {
@@ -109,6 +119,8 @@ func toNetlink(key RouteKey, route Route) *netlink.Route {
 		LinkIndex: route.Link,
 		Gw:        route.Gateway.AsSlice(),
 		Src:       route.Source.AsSlice(),
+		// Older kernels heed only a locked one when they forward IPv6.
+		MTU: route.MTU, MTULock: route.MTU > 0,
 	}
 	switch {
 	case route.OnLink:
@@ -129,7 +141,7 @@ func fromNetlink(r netlink.Route) (RouteKey, Route) {
 	if key.Dst.Addr().Is6() && key.Metric == defaultMetric6 {
 		key.Metric = 0
 	}
-	route := Route{Link: r.LinkIndex, Gateway: Addr(r.Gw), OnLink: r.Flags&unix.RTNH_F_ONLINK != 0, Source: Addr(r.Src)}
+	route := Route{Link: r.LinkIndex, Gateway: Addr(r.Gw), OnLink: r.Flags&unix.RTNH_F_ONLINK != 0, Source: Addr(r.Src), MTU: r.MTU}
 	for routeType, number := range routeTypes {
 		if r.Type == number {
 			route.Type = routeType

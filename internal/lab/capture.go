@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -115,4 +116,15 @@ func parseHeader(data []byte) (h Header, payload []byte, ok bool) {
 	}
 	h.From, h.To = netip.AddrPortFrom(from, binary.BigEndian.Uint16(data)), netip.AddrPortFrom(to, binary.BigEndian.Uint16(data[2:]))
 	return h, payload, true
+}
+
+// Datagram returns an empty UDP packet over IPv4, as the udp backend would carry it.
+func Datagram(from netip.Addr, to netip.AddrPort) []byte {
+	packet := slices.Concat([]byte{0x45, 0, 0, 28, 0, 0, 0, 0, 64, unix.IPPROTO_UDP, 0, 0}, from.AsSlice(), to.Addr().AsSlice())
+	sum := 0
+	for word := range slices.Chunk(packet, 2) {
+		sum += int(binary.BigEndian.Uint16(word))
+	}
+	binary.BigEndian.PutUint16(packet[10:], ^uint16(sum%0xffff))
+	return append(binary.BigEndian.AppendUint16(append(packet, 0, 1), to.Port()), 0, 8, 0, 0)
 }

@@ -139,6 +139,15 @@ func (c *Cluster) WipeEtcd() error {
 	return os.RemoveAll(filepath.Join(c.dir, "etcd"))
 }
 
+// SaveEtcd restarts the store, and returns what takes it back to the data that it had then.
+func (c *Cluster) SaveEtcd(ctx context.Context) (restore func(context.Context) error, err error) {
+	data, saved := filepath.Join(c.dir, "etcd"), filepath.Join(c.dir, "saved")
+	c.StopEtcd()
+	return func(ctx context.Context) error {
+		return errors.Join(c.WipeEtcd(), os.Rename(saved, data), c.StartEtcd(ctx))
+	}, errors.Join(os.CopyFS(saved, os.DirFS(data)), c.StartEtcd(ctx))
+}
+
 // plug gives a host an eth0 on the nodes' link. Its card is the same for the same number, so that
 // neighbours need not learn another after a reboot.
 func (c *Cluster) plug(h *Host, port string, card int) error {

@@ -99,7 +99,7 @@ func (n *Node) Environment() []string {
 func (n *Node) Command(args ...string) *exec.Cmd {
 	cmd := exec.Command(filepath.Join(n.cluster.Bin, "twill"), args...)
 	// The limit on tracked connections is the real machine's.
-	cmd.Env = append(n.Environment(), "TWILL_NODE_NAME="+n.Name, "TWILL_CONNTRACK_MAX_PER_CORE=0")
+	cmd.Env = append(n.Environment(), "TWILL_NODE_NAME="+n.Name, "TWILL_CONNTRACK_MAX_PER_CORE=0", "GORACE=atexit_sleep_ms=0")
 	return cmd
 }
 

@@ -12,6 +12,12 @@ const PathStatus = "/v1/status"
 // PathStore answers with the daemon's settings for etcd, so that commands on a node need none.
 const PathStore = "/v1/store"
 
+// PathPause is followed by how long repairs are to be held, which is at most LongestPause.
+const (
+	PathPause    = "/v1/pause/"
+	LongestPause = 24 * time.Hour
+)
+
 // The paths that explain a node.
 const (
 	// PathPeers answers with a Peer for each subnet of each other node.

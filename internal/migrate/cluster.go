@@ -138,7 +138,7 @@ func (d daemonSet) fencePatch() string {
 	}
 	for i, term := range terms {
 		others := slices.DeleteFunc(term.MatchExpressions, func(e corev1.NodeSelectorRequirement) bool { return e.Key == "twill" })
-		terms[i].MatchExpressions = append(others, corev1.NodeSelectorRequirement{Key: "twill", Operator: corev1.NodeSelectorOpIn, Values: []string{"off", "back"}})
+		terms[i].MatchExpressions = slices.Concat(others, []corev1.NodeSelectorRequirement{{Key: "twill", Operator: corev1.NodeSelectorOpIn, Values: []string{"off", "back"}}})
 	}
 	text, _ := json.Marshal(terms) // Strings always can be.
 	return `{"spec":{"updateStrategy":{"type":"OnDelete","rollingUpdate":null},"template":{"spec":{"affinity":{"nodeAffinity":` +

@@ -92,6 +92,12 @@ func Running(p layout.Paths) ([]Record, error) {
 	return records, errors.Join(errs...)
 }
 
+// Veths returns the recorded names of the running pods' links, without reading the records.
+func Veths(p layout.Paths) ([]string, error) {
+	alive, _, err := survey(p)
+	return alive, err
+}
+
 // survey sorts the recorded veths by whether they exist. A veth goes with its pod's namespace,
 // and with a reboot.
 func survey(p layout.Paths) (alive, dead []string, err error) {

@@ -10,6 +10,7 @@ const (
 	Address   Kind = "address"
 	Route     Kind = "route"
 	Neighbour Kind = "neighbour"
+	Port      Kind = "port"
 	Sysctl    Kind = "sysctl"
 	Rules     Kind = "nftables"
 	IPVS      Kind = "ipvs"
@@ -17,7 +18,9 @@ const (
 )
 
 // Kinds returns them all.
-func Kinds() []Kind { return []Kind{Device, Address, Route, Neighbour, Sysctl, Rules, IPVS, File} }
+func Kinds() []Kind {
+	return []Kind{Device, Address, Route, Neighbour, Port, Sysctl, Rules, IPVS, File}
+}
 
 // A Witness hears of each thing that a comparison with the kernel has had to write. It may be nil.
 type Witness func(kind Kind, name string)

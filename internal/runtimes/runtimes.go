@@ -74,7 +74,7 @@ func containerdDirs(path string) (bins, confs []string) {
 	}
 	_, _ = toml.DecodeFile(path, &config) // Without a config that can be read, it has the usual folders or does not run.
 	for _, plugin := range config.Plugins {
-		if dirs := append(plugin.CNI.BinDirs, plugin.CNI.BinDir); !slices.Contains(dirs, layout.Default().CNIBinDir) {
+		if dirs := slices.Concat(plugin.CNI.BinDirs, []string{plugin.CNI.BinDir}); !slices.Contains(dirs, layout.Default().CNIBinDir) {
 			bins = append(bins, dirs[0])
 		}
 		confs = append(confs, plugin.CNI.ConfDir)

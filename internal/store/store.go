@@ -34,7 +34,8 @@ const (
 	// readTries covers a read that meets an election, or the member that has just died.
 	readTries = 3
 	// MaxOps and MaxBytes bound one transaction, below etcd's limits of 128 operations and 1.5 MiB.
-	MaxOps, MaxBytes = 100, 1 << 20
+	MaxOps   = 100
+	MaxBytes = 1 << 20
 )
 
 // ErrNoConfig reports a store that holds no network config: a new one, or one that was wiped.

@@ -142,5 +142,5 @@ func (h *Holding) Hold(ctx context.Context) error {
 			break
 		}
 	}
-	return nil
+	return nil //nolint:nilerr // The next claim says what is wrong.
 }

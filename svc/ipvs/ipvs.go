@@ -35,6 +35,8 @@ type Engine struct {
 	// draining holds the servers that have a destination of weight 0.
 	draining map[*server]bool
 	nextPoll time.Time
+	// unchecked is the rest of the round that Check is on.
+	unchecked []svc.Frontend
 	// foreign holds the frontends at which another program has a virtual server.
 	foreign map[svc.Frontend]bool
 	// lacking holds the schedulers that the kernel has refused.
@@ -77,7 +79,7 @@ func refusesFragments(r *svc.Route) bool {
 
 // Sync makes the kernel hold exactly these routes, beside what is draining.
 func (e *Engine) Sync(routes []*svc.Route) error {
-	if err := errors.Join(e.tune(), syncPolicy(e.config.Subnets, e.config.Marks), e.load(routes)); err != nil {
+	if err := errors.Join(e.tune(), e.KeepPolicy(nil), e.load(routes)); err != nil {
 		return err
 	}
 	var had []svc.Frontend
@@ -87,7 +89,8 @@ func (e *Engine) Sync(routes []*svc.Route) error {
 	if err := e.change(had, routes, func() error { return e.firewall.Sync(routes) }); err != nil {
 		return err
 	}
-	return e.journal.compact()
+	e.journal.compact()
+	return nil
 }
 
 // Update replaces the routes in gone by those in come.
@@ -108,9 +111,7 @@ func (e *Engine) change(had []svc.Frontend, come []*svc.Route, mark func() error
 			added = append(added, r.Frontend)
 		}
 	}
-	if err := e.journal.add(added); err != nil {
-		return err
-	}
+	e.journal.add(added)
 	var errs []error
 	for _, r := range come {
 		if serves(r) && !e.foreign[r.Frontend] {
@@ -169,7 +170,8 @@ func Adopt(stateDir string, theirs func(svc.Frontend) bool) error {
 	if err := j.load(); err != nil {
 		return err
 	}
-	return j.add(adopted)
+	j.add(adopted)
+	return j.failure
 }
 
 // Remove deletes the virtual servers and policy routes of a node that no longer uses the engine.
@@ -190,5 +192,5 @@ func Remove(stateDir string) error {
 			}
 		}
 	}
-	return errors.Join(syncPolicy(nil, firewall.Marks{}), j.delete())
+	return errors.Join(syncPolicy(nil, firewall.Marks{}, nil), j.delete())
 }

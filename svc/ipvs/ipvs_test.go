@@ -21,11 +21,11 @@ func TestJournalIsReadBackAsWritten(t *testing.T) {
 	j, again := newJournal(dir), newJournal(dir)
 	err := j.load()
 	for port := range 1500 { // enough to be compacted on the way
-		if err = errors.Join(err, j.add([]svc.Frontend{frontend(port)})); port%10 != 0 {
-			err = errors.Join(err, j.remove(frontend(port)))
+		if j.add([]svc.Frontend{frontend(port)}); port%10 != 0 {
+			j.remove(frontend(port))
 		}
 	}
-	if err = errors.Join(err, again.load()); err != nil || len(j.ours) != 150 || !maps.Equal(j.ours, again.ours) || j.lines > 1500 {
+	if err = errors.Join(err, j.failure, again.load()); err != nil || len(j.ours) != 150 || !maps.Equal(j.ours, again.ours) || j.lines > 1500 {
 		t.Errorf("wrote %d frontends in %d lines and read %d: %v", len(j.ours), j.lines, len(again.ours), err)
 	}
 }

@@ -32,6 +32,8 @@ type journal struct {
 	ours map[svc.Frontend]bool
 	// lines counts the file's entries. It is -1 if the file must be written anew.
 	lines int
+	// failure is why the file is behind. A full disk must not keep services from being routed.
+	failure error
 }
 
 func newJournal(stateDir string) *journal {
@@ -44,6 +46,9 @@ func thisBoot() journalHead {
 }
 
 func (j *journal) load() error {
+	if j.failure != nil {
+		return nil
+	}
 	j.ours, j.lines = map[svc.Frontend]bool{}, -1
 	data, err := os.ReadFile(j.path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -80,51 +85,46 @@ func parseEntries(text string) map[svc.Frontend]bool {
 	return ours
 }
 
-func (j *journal) add(frontends []svc.Frontend) error {
+func (j *journal) add(frontends []svc.Frontend) {
 	var text []byte
 	for _, f := range frontends {
 		if !j.ours[f] {
 			j.ours[f], text = true, fmt.Appendf(text, "+%s\n", f)
 		}
 	}
-	return j.append(text)
+	j.append(text)
 }
 
-func (j *journal) remove(f svc.Frontend) error {
+func (j *journal) remove(f svc.Frontend) {
 	delete(j.ours, f)
-	return j.append(fmt.Appendf(nil, "-%s\n", f))
+	j.append(fmt.Appendf(nil, "-%s\n", f))
 }
 
-func (j *journal) append(text []byte) error {
+func (j *journal) append(text []byte) {
 	const slack = 1024
 	if len(text) == 0 {
-		return nil
+		return
 	}
-	if j.lines < 0 || j.lines > 2*len(j.ours)+slack {
-		return j.compact()
+	if j.lines >= 0 && j.lines <= 2*len(j.ours)+slack && j.failure == nil {
+		if file, err := os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0); err == nil {
+			j.lines += bytes.Count(text, []byte("\n"))
+			if _, err = file.Write(text); errors.Join(err, file.Close()) == nil {
+				return
+			}
+		}
 	}
-	file, err := os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0)
-	if err != nil {
-		return j.compact()
-	}
-	j.lines += bytes.Count(text, []byte("\n"))
-	_, err = file.Write(text)
-	return errors.Join(err, file.Close())
+	j.compact()
 }
 
 // compact writes the journal anew, with a line for each frontend.
-func (j *journal) compact() error {
-	text, err := journalFormat.Encode(thisBoot())
-	if err != nil {
-		return err
-	}
+func (j *journal) compact() {
+	text, _ := journalFormat.Encode(thisBoot()) // A string always can be.
 	text = append(text, '\n')
 	for _, f := range slices.SortedFunc(maps.Keys(j.ours), svc.Frontend.Compare) {
 		text = fmt.Appendf(text, "+%s\n", f)
 	}
 	j.lines = len(j.ours)
-	_, err = statefile.Write(j.path, text, 0o600)
-	return err
+	_, j.failure = statefile.Write(j.path, text, 0o600)
 }
 
 func (j *journal) delete() error { return statefile.Remove(j.path) }

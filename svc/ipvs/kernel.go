@@ -75,19 +75,25 @@ func findFamily() error {
 // second or keeps reaching its old endpoint. No probe shows this, short of timing a connection.
 func ReusesPortsBadly() bool { return !kernel.AtLeast(5, 9) }
 
-// tune gives this namespace's IPVS the settings that the engine depends on.
-func (e *Engine) tune() error {
+// Sysctls returns those that the engine depends on.
+func Sysctls() map[kernel.Sysctl]int {
+	const prefix = "net/ipv4/vs/"
 	reuse := 1
 	if ReusesPortsBadly() {
 		reuse = 0
 	}
-	for setting, value := range map[kernel.Sysctl]int{
-		"conntrack":                 1, // Masquerading needs it.
-		"expire_nodest_conn":        1, // Otherwise packets for a deleted destination vanish.
-		"expire_quiescent_template": 1, // Otherwise affinity feeds a draining destination.
-		"conn_reuse_mode":           reuse,
-	} {
-		if _, err := ("net/ipv4/vs/" + setting).Set(value); err != nil {
+	return map[kernel.Sysctl]int{
+		prefix + "conntrack":                 1, // Masquerading needs it.
+		prefix + "expire_nodest_conn":        1, // Otherwise packets for a deleted destination vanish.
+		prefix + "expire_quiescent_template": 1, // Otherwise affinity feeds a draining destination.
+		prefix + "conn_reuse_mode":           reuse,
+	}
+}
+
+// tune gives this namespace's IPVS its settings.
+func (e *Engine) tune() error {
+	for setting, value := range Sysctls() {
+		if _, err := setting.Set(value); err != nil {
 			return fmt.Errorf("set up IPVS: %w", err)
 		}
 	}

@@ -6,12 +6,14 @@ import (
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"twill/internal/firewall"
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/plan"
+	"twill/internal/repair"
 )
 
 // The routing tables that the firewall's marks select, and the priority of the rules that do it.
@@ -29,12 +31,13 @@ type policyRule struct {
 func (r policyRule) toNetlink() *netlink.Rule {
 	rule := netlink.NewRule()
 	rule.Family, rule.Table, rule.Mark, rule.Mask = r.family, r.table, r.mark, &r.mark
-	rule.Priority, rule.Protocol = rulePriority, kernel.Protocol
+	// systemd-networkd deletes every rule that it did not make, except those of this protocol.
+	rule.Priority, rule.Protocol = rulePriority, unix.RTPROT_KERNEL
 	return rule
 }
 
 // syncPolicy makes the kernel hold the policy routes of exactly the subnets' families.
-func syncPolicy(subnets []netip.Prefix, marks firewall.Marks) error {
+func syncPolicy(subnets []netip.Prefix, marks firewall.Marks, witness repair.Witness) error {
 	routes, rules := kernel.Routes{}, map[policyRule]bool{}
 	for _, s := range subnets {
 		all, family := ipmath.Default(s.Addr()), netlink.FAMILY_V6
@@ -54,10 +57,11 @@ func syncPolicy(subnets []netip.Prefix, marks firewall.Marks) error {
 	if err != nil {
 		return err
 	}
-	_, err = kernel.SyncRoutes(routes, func(key kernel.RouteKey, _ kernel.Route) bool {
+	err = kernel.SyncRoutes(routes, func(key kernel.RouteKey, _ kernel.Route) bool {
 		return key.Table == deliverTable || key.Table == oversizeTable
-	})
+	}, witness)
 	p := plan.Diff(have, rules)
+	witness.Saw(!p.Empty(), repair.Route, fmt.Sprint("rule ", rulePriority))
 	if err := errors.Join(err,
 		plan.Each(p.Put, func(r policyRule, _ bool) error { return netlink.RuleAdd(r.toNetlink()) }),
 		plan.Each(p.Delete, func(r policyRule, _ bool) error { return netlink.RuleDel(r.toNetlink()) }),
@@ -74,7 +78,7 @@ func ownedRules() (map[policyRule]bool, error) {
 	}
 	rules := map[policyRule]bool{}
 	for _, r := range list {
-		if r.Protocol == kernel.Protocol {
+		if r.Priority == rulePriority && (r.Table == deliverTable || r.Table == oversizeTable) {
 			rules[policyRule{r.Family, r.Table, r.Mark}] = true
 		}
 	}

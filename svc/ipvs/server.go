@@ -102,7 +102,7 @@ func (e *Engine) load(routes []*svc.Route) error {
 		switch frontend, ok := frontendOf(service); {
 		case !ok:
 		case e.journal.ours[frontend] || clusterIP[frontend]:
-			if err := e.loadServer(frontend, service); err != nil {
+			if e.servers[frontend], err = e.readServer(frontend, service); err != nil {
 				return err
 			}
 		default:
@@ -117,20 +117,23 @@ func (e *Engine) load(routes []*svc.Route) error {
 	return nil
 }
 
-func (e *Engine) loadServer(frontend svc.Frontend, service *ipvs.Service) error {
+func (e *Engine) readServer(frontend svc.Frontend, service *ipvs.Service) (*server, error) {
 	s := &server{
 		frontend: frontend, weights: map[netip.AddrPort]uint16{},
 		settings: settings{service.SchedName, service.Flags &^ flagHashed, service.Timeout},
 	}
 	destinations, err := e.kernel.GetDestinations(service)
 	if err != nil {
-		return fmt.Errorf("list the destinations of %s: %w", frontend, err)
+		return s, fmt.Errorf("list the destinations of %s: %w", frontend, err)
 	}
 	for _, d := range destinations {
+		// One that someone has taken out of NAT mode serves nobody, and must be written again.
+		if d.ConnectionFlags&ipvs.ConnFwdMask != ipvs.ConnFwdMasq {
+			d.Weight = 0
+		}
 		s.weights[netip.AddrPortFrom(kernel.Addr(d.Address), d.Port)] = uint16(d.Weight)
 	}
-	e.servers[frontend] = s
-	return nil
+	return s, nil
 }
 
 // put makes the kernel's virtual server follow a route.
@@ -173,7 +176,8 @@ func (e *Engine) ensureServer(r *svc.Route) (*server, error) {
 		return e.ensureServer(r)
 	case errors.Is(err, unix.EEXIST):
 		e.foreign[r.Frontend] = true
-		return nil, e.journal.remove(r.Frontend)
+		e.journal.remove(r.Frontend)
+		return nil, nil
 	case err != nil:
 		return nil, fmt.Errorf("write the IPVS service %s with scheduler %s: %w", r.Frontend, scheduler, err)
 	}
@@ -260,7 +264,8 @@ func (e *Engine) remove(frontend svc.Frontend) error {
 	}
 	delete(e.servers, frontend)
 	delete(e.draining, s)
-	return e.journal.remove(frontend)
+	e.journal.remove(frontend)
+	return nil
 }
 
 func deleteServer(kernel api, frontend svc.Frontend) error {

@@ -353,7 +353,7 @@ func TestBundleHasNoSecret(t *testing.T) {
 	labtest.NeedEngine(t, "nftables")
 	t.Parallel()
 	const secret = "open-sesame"
-	s := newScene(t, labtest.On("nftables", lab.IPv4, "--etcd-password", secret))
+	s := newScene(t, labtest.On("nftables", lab.IPv4, "--etcd-username", "twill", "--etcd-password", secret))
 	for _, dir := range []string{s.here.Paths.StateDir, s.here.Paths.CNIConfDir} {
 		labtest.Check(t, os.WriteFile(filepath.Join(dir, "zz.conflist"), []byte(secret), 0o600))
 	}

@@ -54,14 +54,7 @@ func newScene(t *testing.T, o lab.Options) *scene {
 // sh runs a script on a host, with the machine's own tools.
 func (s *scene) sh(h *lab.Host, script string) string {
 	s.Helper()
-	for _, tool := range []string{"ip", "nft", "iptables-legacy"} {
-		labtest.Tool(s, tool)
-	}
-	cmd := exec.Command("sh", "-ec", script)
-	cmd.Env = append(s.here.Environment(), "PATH=/usr/sbin:/sbin:/usr/bin:/bin:"+labtest.Bin())
-	out, err := h.Run(cmd)
-	labtest.Check(s, err)
-	return out
+	return labtest.Script(s, h, s.here, script)
 }
 
 // run runs a command, which may report a finding, and returns its data.

@@ -43,7 +43,7 @@ func captured(packets []lab.Packet, reply bool) (all []sighting) {
 
 // traced returns what a trace says that a capture on a node would show. It takes from the capture only what
 // another node cannot know: the names of links, and the port of the proxy.
-func traced(t *testing.T, node string, hops []trace.Hop, reply, local bool, real []sighting) (all []sighting) {
+func traced(t *testing.T, node string, hops []trace.Hop, reply, local bool, seen []sighting) (all []sighting) {
 	for _, h := range hops {
 		if h.Node != node || h.Direction == "" {
 			continue
@@ -56,12 +56,12 @@ func traced(t *testing.T, node string, hops []trace.Hop, reply, local bool, real
 			outer = fmt.Sprintf("%s > %s", h.Outer.From, h.Outer.To)
 		}
 		s := sight(h.Link, string(h.Direction), h.From, h.To, reply, outer)
-		if i := len(all); !local && i < len(real) {
-			if h.Link == "" && strings.HasPrefix(real[i].Link, map[trace.Kind]string{trace.Veth: "veth", trace.Uplink: "eth0"}[h.Kind]) {
-				s.Link = real[i].Link
+		if i := len(all); !local && i < len(seen) {
+			if h.Link == "" && strings.HasPrefix(seen[i].Link, map[trace.Kind]string{trace.Veth: "veth", trace.Uplink: "eth0"}[h.Kind]) {
+				s.Link = seen[i].Link
 			}
-			if before, after, unknown := strings.Cut(s.Packet+" ", ":0 "); unknown && strings.HasPrefix(real[i].Packet, before) && strings.HasSuffix(real[i].Packet+" ", after) {
-				s.Packet = real[i].Packet
+			if before, after, unknown := strings.Cut(s.Packet+" ", ":0 "); unknown && strings.HasPrefix(seen[i].Packet, before) && strings.HasSuffix(seen[i].Packet+" ", after) {
+				s.Packet = seen[i].Packet
 			}
 		}
 		all = append(all, s)
@@ -101,11 +101,11 @@ func (s *scene) agree(client *lab.Host, from string, to netip.AddrPort, as strin
 			slices.SortStableFunc(packets, func(a, b lab.Packet) int { return late(a) - late(b) })
 		}
 		for j, hops := range [][]trace.Hop{path.There, path.Back} {
-			real := captured(packets, j == 1)
-			if diff := gocmp.Diff(real, traced(s.T, n.Name, hops, j == 1, n == s.here, real)); diff != "" {
+			seen := captured(packets, j == 1)
+			if diff := gocmp.Diff(seen, traced(s.T, n.Name, hops, j == 1, n == s.here, seen)); diff != "" {
 				s.Errorf("%v on %s, %s (-captured +traced):\n%s", args, n.Name, []string{"there", "back"}[j], diff)
 			}
-			if n == s.here && len(real) == 0 {
+			if n == s.here && len(seen) == 0 {
 				s.Errorf("%v: nothing was captured on %s", args, n.Name)
 			}
 		}
@@ -182,7 +182,7 @@ func TestTraceProbe(t *testing.T) {
 			followed[got.Addr()] = true
 		}
 		labtest.Contains(t, s.text(s.here, "trace", "client", both.ClusterIPs[0].String()),
-			"DNAT, "+engine, "scheduler", s.near.Addrs[0].String()+":8080, "+s.far.Addrs[0].String()+":8080")
+			"DNAT, "+engine, "scheduler", s.near.Addrs[0].String()+":8080", s.far.Addrs[0].String()+":8080")
 		labtest.Contains(t, s.text(s.here, "trace", "client", "to-far"), "in UDP 192.0.2.1 > 192.0.2.2:8472", "MTU 1450", "$ ip route get", "expected")
 		if engine != "userspace" {
 			labtest.Contains(t, s.text(s.here, "trace", "client", "to-client"), "why: a pod reaches itself", "hairpin")

@@ -207,12 +207,7 @@ func TestUDPBackendHearsOnlyNodes(t *testing.T) {
 	labtest.Check(t, err)
 	// The same packet from the router, which is no node, and then from a node.
 	for i, from := range []*lab.Host{d.Router, d.Nodes[0].Host} {
-		packet := slices.Concat([]byte{0x45, 0, 0, 28, 0, 0, 0, 0, 64, 17, 0, 0}, d.client.Addrs[0].AsSlice(), d.server.Addrs[0].AsSlice(), []byte{0, 1, 0, byte(1 + i), 0, 8, 0, 0})
-		sum := 0
-		for word := range slices.Chunk(packet[:20], 2) {
-			sum += int(word[0])<<8 | int(word[1])
-		}
-		packet[10], packet[11] = ^byte(sum%0xffff>>8), ^byte(sum%0xffff)
+		packet := lab.Datagram(d.client.Addrs[0], netip.AddrPortFrom(d.server.Addrs[0], uint16(1+i)))
 		_, err := labtest.Dial(t, from, lab.At(svc.UDP, d.Nodes[1].Addrs[0], 8285)).Write(packet)
 		labtest.Check(t, err)
 	}

@@ -8,14 +8,11 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"slices"
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/nftables"
-	mobyipvs "github.com/moby/ipvs"
 	"pgregory.net/rapid"
 
 	"twill/internal/bridge"
@@ -137,10 +134,10 @@ func (n *node) replay(table *svc.Table, steps []step) ([]string, error) {
 		}
 	}
 	// Drains end at once, as there are no connections.
-	if err := errors.Join(n.engine.Tend(time.Now().Add(time.Hour)), n.firewall.Verify()); err != nil {
+	if err := n.engine.Tend(time.Now().Add(time.Hour)); err != nil {
 		return nil, err
 	}
-	lines, err := n.dump()
+	lines, err := labtest.Rules(n.name)
 	if err != nil || n.name == "userspace" {
 		return lines, err
 	}
@@ -156,60 +153,6 @@ func (n *node) checkRestartWritesNothing(table *svc.Table) error {
 	after, err := conn.GetGen()
 	if err == nil && after.ID != before.ID {
 		return errors.New("a restart with nothing changed wrote to nftables")
-	}
-	return err
-}
-
-func (n *node) dump() (lines []string, err error) {
-	add := func(format string, args ...any) { lines = append(lines, fmt.Sprintf(format, args...)) }
-	conn := new(nftables.Conn)
-	chains, err := conn.ListChains()
-	for _, chain := range chains {
-		rules, failure := conn.GetRules(chain.Table, chain)
-		add("%s chain %s", chain.Table.Name, chain.Name)
-		for _, r := range rules {
-			add("%s %s rule %q", chain.Table.Name, chain.Name, r.UserData)
-		}
-		err = errors.Join(err, failure)
-	}
-	tables, failure := conn.ListTables()
-	for _, table := range tables {
-		sets, failure := conn.GetSets(table)
-		for _, set := range sets {
-			add("%s set %s", table.Name, set.Name)
-			elements, failure := conn.GetSetElements(set)
-			for _, e := range elements {
-				if n.name == "userspace" && strings.Contains(set.Name, "slots") {
-					e.Val = e.Val[:len(e.Val)-4] // The kernel picks the proxy's ports.
-				}
-				add("%s %s %x: %x", table.Name, set.Name, e.Key, e.Val)
-			}
-			err = errors.Join(err, failure)
-		}
-		err = errors.Join(err, failure)
-	}
-	if err = errors.Join(err, failure); n.name == "ipvs" && err == nil {
-		err = dumpIPVS(add)
-	}
-	slices.Sort(lines)
-	return lines, err
-}
-
-func dumpIPVS(add func(string, ...any)) error {
-	handle, err := mobyipvs.New("")
-	if err != nil {
-		return err
-	}
-	defer handle.Close()
-	services, err := handle.GetServices()
-	for _, s := range services {
-		name := fmt.Sprint(s.Protocol, s.Address, s.Port)
-		add("ipvs %s %s flags %x timeout %d", name, s.SchedName, s.Flags, s.Timeout)
-		destinations, failure := handle.GetDestinations(s)
-		for _, d := range destinations {
-			add("ipvs %s to %s:%d weight %d", name, d.Address, d.Port, d.Weight)
-		}
-		err = errors.Join(err, failure)
 	}
 	return err
 }

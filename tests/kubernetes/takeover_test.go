@@ -57,7 +57,7 @@ func (c *cluster) awaitNoRules(node int, traces ...string) {
 		rules := c.rules(node)
 		for _, trace := range traces {
 			if strings.Contains(rules, trace) {
-				return fmt.Errorf("node %d still has: %.200s", node, rules[strings.Index(rules, trace):])
+				return fmt.Errorf("node %d still has: %.200s", node, rules[max(strings.Index(rules, trace), 0):])
 			}
 		}
 		return nil

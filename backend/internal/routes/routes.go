@@ -20,16 +20,17 @@ const lastResort = 1 << 20
 
 // A Table is the routes to the peers.
 type Table struct {
-	network subnet.Config
-	log     *slog.Logger
-	witness repair.Witness
-	route   func(subnet.Block) (kernel.Route, error)
-	applied kernel.Routes
+	network  subnet.Config
+	underlay backend.Underlay
+	log      *slog.Logger
+	witness  repair.Witness
+	route    func(subnet.Block) (kernel.Route, error)
+	applied  kernel.Routes
 }
 
 // New returns a table in which route says how each peer is reached.
 func New(o backend.Options, route func(subnet.Block) (kernel.Route, error)) *Table {
-	return &Table{network: o.Network, log: o.Log, witness: o.Witness, route: route}
+	return &Table{network: o.Network, underlay: o.Underlay, log: o.Log, witness: o.Witness, route: route}
 }
 
 // Sync makes the kernel hold the routes to exactly these peers. Packets for the rest of the
@@ -45,17 +46,9 @@ func (t *Table) Sync(peers []subnet.Block) error {
 	}
 	t.applied = want
 	// Our routes on the bridge, and those in other tables, belong to service routing.
-	p, err := kernel.SyncRoutes(want, func(key kernel.RouteKey, r kernel.Route) bool {
+	err = kernel.SyncRoutes(want, func(key kernel.RouteKey, r kernel.Route) bool {
 		return key.Table == 0 && (bridge == nil || r.Link != bridge.Attrs().Index)
-	})
-	if err == nil {
-		t.report(p)
-		for _, changed := range []kernel.Routes{p.Put, p.Delete} {
-			for key := range changed {
-				t.witness.Saw(true, repair.Route, key.Dst.String())
-			}
-		}
-	}
+	}, t.witness)
 	return SomePeers(skipped, err)
 }
 
@@ -89,6 +82,10 @@ func (t *Table) desired(peers []subnet.Block) (kernel.Routes, error) {
 		if err != nil {
 			errs = append(errs, fmt.Errorf("%s at %s: %w", peer.Subnet, peer.PublicIP, err))
 			continue
+		}
+		// Without a tunnel, nothing else tells pods that were started before the path's MTU was set.
+		if mtu, uplink := t.network.Backend.MTU, t.underlay[subnet.FamilyOf(peer.PublicIP)]; route.Gateway == peer.PublicIP && mtu < uplink.MTU {
+			route.MTU = mtu
 		}
 		want[kernel.RouteKey{Dst: peer.Subnet}] = route
 	}

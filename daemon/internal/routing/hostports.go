@@ -86,7 +86,9 @@ func (r *Router) AwaitHostPorts(ctx context.Context, veth string) error {
 			return
 		}
 		r.pass()
-		refusal = r.failure
+		if refusal = r.failure; r.waits() {
+			refusal = errors.New("the rules need a repair, and repairs are paused; end that with `twill pause --for 0`")
+		}
 	})
 	return errors.Join(err, refusal)
 }

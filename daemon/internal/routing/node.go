@@ -14,6 +14,7 @@ import (
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
 	"twill/internal/layout"
+	"twill/internal/repair"
 	"twill/internal/statefile"
 	"twill/subnet"
 	"twill/svc"
@@ -28,7 +29,7 @@ func (r *Router) readNode() {
 	if r.notices.setNode("addresses", err); err != nil {
 		return
 	}
-	if !r.synced.IsZero() && r.prepareNode() != nil {
+	if !r.synced.IsZero() && r.keepRoutes() != nil {
 		r.synced = time.Time{}
 	}
 	if old := r.node.Load(); old.Subnets != nil && slices.Equal(old.Addrs, addrs) {
@@ -70,7 +71,7 @@ func ownAddrs() ([]netip.Addr, error) {
 
 // prepareNode gives the node a route to the service network. The node's own connections need one
 // before they are translated, and this one gives them a source that every pod can answer.
-func (r *Router) prepareNode() error {
+func (r *Router) prepareNode(witness repair.Witness) error {
 	bridge, err := netlink.LinkByName(layout.Bridge)
 	if err != nil {
 		return fmt.Errorf("look up %s: %w", layout.Bridge, err)
@@ -87,8 +88,7 @@ func (r *Router) prepareNode() error {
 			}
 		}
 	}
-	_, err = kernel.SyncRoutes(want, func(key kernel.RouteKey, route kernel.Route) bool { return key.Table == 0 && route.Link == index })
-	return errors.Join(err, r.bridgeNetfilter())
+	return kernel.SyncRoutes(want, func(key kernel.RouteKey, route kernel.Route) bool { return key.Table == 0 && route.Link == index }, witness)
 }
 
 // bridgeNetfilter makes a reply between two pods of the node pass conntrack, which has to undo the

@@ -20,14 +20,10 @@ import (
 )
 
 const (
-	// tick is how often the router looks for what others have done to nftables.
+	// tick paces the engine's own work, and the end of a wait.
 	tick = 250 * time.Millisecond
 	// slowTick paces what no event announces, and may need a program to find out.
 	slowTick = 2 * time.Second
-	// resync is how often every element is compared. That holds up changes for seconds at 30,000
-	// services, so the pause is also at least resyncRest times as long as the last comparison.
-	resync     = 5 * time.Minute
-	resyncRest = 500
 )
 
 // Config is what a router is made from.
@@ -49,8 +45,7 @@ type Config struct {
 	// Report hears why the kernel does not hold the routes, and nil once it does.
 	Report  func(error)
 	Metrics metrics.Loop
-	// Repaired hears of what another program had changed.
-	Repaired repair.Witness
+	Repairs *repair.Keeper
 }
 
 // Settings is the part of a Config that the operator chooses.
@@ -72,6 +67,7 @@ type Settings struct {
 type Router struct {
 	config       Config
 	firewall     *firewall.Firewall
+	watch        *firewall.Watch
 	engine       svc.Engine
 	engineName   EngineName
 	engineReason string
@@ -135,7 +131,12 @@ func New(c Config) (*Router, error) {
 	r.node.Store(new(svc.Node))
 	r.updated.Store(new(time.Time))
 	r.checks = newHealthChecks(&r.node)
-	if err := r.startEngine(); err != nil {
+	if err = r.startEngine(); err == nil {
+		if r.watch, err = f.Watch(); err != nil {
+			r.engine.Close()
+		}
+	}
+	if err != nil {
 		f.Close()
 		return nil, err
 	}
@@ -198,6 +199,7 @@ func (r *Router) Run(ctx context.Context) {
 	defer background.Wait()
 	defer r.close()
 	background.Go(func() { r.endings.run(ctx) })
+	background.Go(func() { r.watch.Run(ctx, r.wake.Raise) })
 	fast, slow := time.NewTicker(tick), time.NewTicker(slowTick)
 	defer fast.Stop()
 	defer slow.Stop()
@@ -210,7 +212,7 @@ func (r *Router) Run(ctx context.Context) {
 		case call := <-r.calls:
 			call()
 		case now := <-fast.C:
-			r.watchKernel(now)
+			r.tend(now)
 		case <-slow.C:
 			r.doChores()
 		}
@@ -235,6 +237,7 @@ func (r *Router) pass() {
 	if moved {
 		r.readNode()
 	}
+	r.followFirewall()
 	for _, u := range updates {
 		r.absorb(u)
 	}
@@ -245,7 +248,7 @@ func (r *Router) pass() {
 			r.report(nil)
 		}
 	}
-	if !r.loaded || time.Now().Before(r.retryAt) {
+	if !r.loaded || time.Now().Before(r.retryAt) || r.waits() {
 		return
 	}
 	if r.failure = r.program(); r.failure != nil {
@@ -262,6 +265,11 @@ func (r *Router) pass() {
 		r.owed = time.Time{}
 	}
 	r.report(r.failure)
+}
+
+// waits reports that changes cannot be followed without a repair, and that an operator holds those.
+func (r *Router) waits() bool {
+	return r.settled && r.synced.IsZero() && r.config.Repairs.PausedFor() > 0
 }
 
 func (r *Router) report(failure error) {
@@ -294,7 +302,7 @@ func (r *Router) sync() error {
 	r.readPods()
 	r.table.Changes()
 	routes := r.table.Routes()
-	if err := errors.Join(r.prepareNode(), r.adoptVirtualServers()); err != nil {
+	if err := errors.Join(r.prepareNode(nil), r.bridgeNetfilter(), r.adoptVirtualServers()); err != nil {
 		return err
 	}
 	if err := r.endings.replace(routes, r.engine, func() ([]svc.Frontend, error) {
@@ -317,27 +325,6 @@ func (r *Router) sync() error {
 	return nil
 }
 
-// watchKernel asks for a sync if the kernel has drifted, or may have.
-func (r *Router) watchKernel(now time.Time) {
-	if r.synced.IsZero() {
-		return
-	}
-	disturbed, err := r.firewall.Disturbed()
-	if disturbed {
-		if err = r.firewall.Verify(); err == nil {
-			r.openForwarding()
-		}
-	}
-	if err != nil {
-		r.config.Repaired(repair.Rules, err.Error())
-	} else if err = r.engine.Tend(now); err != nil {
-		r.config.Repaired(repair.IPVS, err.Error())
-	}
-	if err != nil || now.Sub(r.synced) > max(resync, resyncRest*r.syncTook) {
-		r.synced = time.Time{}
-	}
-}
-
 func (r *Router) doChores() {
 	if r.synced.IsZero() {
 		return
@@ -345,8 +332,10 @@ func (r *Router) doChores() {
 	if len(r.pods) > 0 {
 		r.readPods()
 	}
-	r.openLegacyForwarding()
-	r.evict()
+	if r.config.Repairs.PausedFor() == 0 {
+		r.openLegacyForwarding()
+		r.evict()
+	}
 	r.checks.retry()
 	r.logNotices()
 	r.saver.saveSoon(r.services, r.config.Log)

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"twill/internal/layout"
@@ -31,12 +32,14 @@ type saver struct {
 	dirty bool
 	// idle holds the time from which the next save may start. It is empty while one runs.
 	idle chan time.Time
+	// failed says that the last save did, as on a full disk, so that another is due.
+	failed *atomic.Bool
 }
 
 func savedPath(p layout.Paths) string { return filepath.Join(p.StateDir, "services.json") }
 
 func newSaver(p layout.Paths) saver {
-	s := saver{path: savedPath(p), idle: make(chan time.Time, 1)}
+	s := saver{path: savedPath(p), idle: make(chan time.Time, 1), failed: new(atomic.Bool)}
 	s.idle <- time.Time{}
 	return s
 }
@@ -59,7 +62,7 @@ func (s *saver) load(log *slog.Logger) []svc.Service {
 func (s *saver) saveSoon(services map[svc.ID]*svc.Service, log *slog.Logger) {
 	select {
 	case from := <-s.idle:
-		if !s.dirty || time.Now().Before(from) {
+		if !s.dirty && !s.failed.Load() || time.Now().Before(from) {
 			s.idle <- from
 			return
 		}
@@ -71,7 +74,7 @@ func (s *saver) saveSoon(services map[svc.ID]*svc.Service, log *slog.Logger) {
 
 // flush waits for any save that runs, and saves what it lacked.
 func (s *saver) flush(services map[svc.ID]*svc.Service, log *slog.Logger) {
-	if <-s.idle; s.dirty {
+	if <-s.idle; s.dirty || s.failed.Load() {
 		s.save(slices.Collect(maps.Values(services)), log)
 	}
 }
@@ -81,7 +84,8 @@ func (s *saver) save(services []*svc.Service, log *slog.Logger) {
 	slices.SortFunc(services, func(a, b *svc.Service) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	})
-	if err := savedFormat.Save(s.path, savedServices{services}); err != nil {
+	err := savedFormat.Save(s.path, savedServices{services})
+	if !s.failed.Swap(err != nil) && err != nil {
 		log.Warn("the services cannot be saved", "error", err)
 	}
 	s.idle <- time.Now().Add(saveRest * time.Since(start))

@@ -37,12 +37,13 @@ func (e *exam) checkDaemon(context.Context) (found []*diagnose.Finding, _ error)
 	case errors.Is(e.silence, os.ErrPermission):
 		return nil, e.silence
 	case e.silence != nil:
-		return []*diagnose.Finding{diagnose.Found(diagnose.DaemonDown, "The daemon does not answer").Seen("%v", e.silence).
-			Fix("Send it SIGQUIT, which logs where it is stuck, and start it again")}, nil
-	}
-	for _, p := range e.status.Problems {
-		for line := range strings.SplitSeq(p.Message, "\n") {
-			found = append(found, fromProblem(p, line))
+		found = append(found, diagnose.Found(diagnose.DaemonDown, "The daemon does not answer").Seen("%v", e.silence).
+			Fix("Send it SIGQUIT, which logs where it is stuck, and start it again"))
+	default:
+		for _, p := range e.status.Problems {
+			for line := range strings.SplitSeq(p.Message, "\n") {
+				found = append(found, fromProblem(p, line))
+			}
 		}
 	}
 	return found, nil

@@ -164,7 +164,7 @@ func (e *exam) examinePeer(ctx context.Context, p peer) (*PeerProbes, *diagnose.
 			Seen("Pod packets of %d bytes get through, which are %d on the wire, and pods send %d", r.WorkingMTU, r.WorkingMTU+overhead, e.node.MTU()), r.WorkingMTU+overhead)
 	case len(lost) > 0 && !slices.Contains(lost, probe.ICMP):
 		return r, found(diagnose.ProtocolLost, "The overlay to %s carries ICMP, and loses %s", p.name, strings.ToUpper(fmt.Sprint(lost))).
-			Fix("Some virtual cards corrupt the checksums in a tunnel, so turn that offload off on both nodes. Failing that, run `twill doctor` there",
+			Fix("Some virtual cards corrupt the checksums in a tunnel, so turn that offload off on both nodes, which twill keeps so. Failing that, run `twill doctor` there",
 				diagnose.Shell("ethtool -K %s tx-checksum-ip-generic off", map[bool]string{true: uplink.Name, false: e.node.Tunnel(overlay)}[backend.Type == subnet.HostGW]))
 	case r.Underlay.swallows() != "" && overhead > 0:
 		mtu := e.searchMTU(ctx, p.PublicIP, r.Underlay)

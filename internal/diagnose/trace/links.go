@@ -66,7 +66,7 @@ func (w *walker) checkListener(hop *Hop) {
 		if l.Answers(f) {
 			return
 		}
-		others = append(others, l.Frontend.String())
+		others = append(others, l.String())
 	}
 	slices.Sort(others)
 	hop.State, hop.Fault = Ends, diagnose.Found(diagnose.NotListening, "Nothing listens on %s", f).Seen("The sockets there are %v", others).

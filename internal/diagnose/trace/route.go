@@ -158,13 +158,14 @@ func (w *walker) judgeRoute(hop *Hop, want, have way, err error) {
 	}
 	// A device takes its routes with it.
 	own := w.at.block(to).Subnet
-	switch {
-	case want.door == byPod:
+	switch want.door {
+	case byPod:
 		hop.Fault = w.node.CheckBridge(own)
-	case want.door == byTunnel:
+	case byTunnel:
 		hop.Fault = cmp.Or(w.node.CheckUplink(w.family()), w.node.CheckTunnel(own))
-	case want.door == byUplink:
+	case byUplink:
 		hop.Fault = w.node.CheckUplink(w.family())
+	case bySocket:
 	}
 	does := have.String()
 	if err != nil {

@@ -58,6 +58,9 @@ func emptyEtcd(t testing.TB, o lab.Options) *Bed {
 	Check(t, err)
 	t.Cleanup(func() {
 		for _, n := range c.Nodes {
+			if strings.Contains(n.Log(), "DATA RACE") {
+				t.Errorf("the race detector has a report from %s", n.Name)
+			}
 			if t.Failed() {
 				t.Logf("the log of %s:\n%s", n.Name, n.Log())
 			}

@@ -22,7 +22,7 @@ func AwaitServers(t testing.TB, from *lab.Host, to svc.Frontend, want ...string)
 		got := map[string]bool{}
 		for range 30 {
 			answer, err := from.Ask(to, 5*Glance())
-			if timeout, _ := err.(interface{ Timeout() bool }); err != nil && (len(want) > 0 || timeout != nil && timeout.Timeout()) { //nolint:errorlint // Dial returns it bare.
+			if timeout, _ := err.(interface{ Timeout() bool }); err != nil && (len(want) > 0 || timeout != nil && timeout.Timeout()) {
 				return fmt.Errorf("%s to %s: %w", from.Name, to, err)
 			} else if err == nil {
 				got[answer.Server] = true

@@ -1,0 +1,86 @@
+package firewall
+
+import (
+	"errors"
+	"reflect"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// The nftables library asks select(2) whether an answer waits, and panics on a descriptor from 1024 on, which
+// a busy daemon has. So for the time of such a question, the socket is given a second, low number.
+
+const selectLimit = 1024
+
+// A loan is two descriptors: the number to lend, and what fills it in between.
+type loan struct {
+	sync.Mutex
+	pipe [2]int
+	err  error
+}
+
+// spare is made at the process's start, while low numbers are free.
+var spare = func() *loan {
+	l := new(loan)
+	l.err = unix.Pipe2(l.pipe[:], unix.O_CLOEXEC)
+	return l
+}()
+
+// socket is what the library uses of its own.
+type socket interface {
+	netlink.Socket
+	syscall.Conn
+	ReadBuffer() (int, error)
+	WriteBuffer() (int, error)
+	SetReadBuffer(int) error
+	SetWriteBuffer(int) error
+}
+
+type lowSocket struct{ socket }
+
+type lowRawConn struct{ syscall.RawConn }
+
+// lendLowNumber is an option for every socket of the library's. A netlink.Conn has no way to be given another
+// socket but its private field, which a test holds to the pinned release.
+func lendLowNumber(conn *netlink.Conn) error {
+	field := reflect.ValueOf(conn).Elem().FieldByName("sock")
+	if !field.IsValid() || field.Type() != reflect.TypeFor[netlink.Socket]() {
+		return errors.New("the netlink library has changed")
+	}
+	place := (*netlink.Socket)(unsafe.Pointer(field.UnsafeAddr()))
+	own, ok := (*place).(socket)
+	if !ok {
+		return errors.New("the netlink library has changed")
+	}
+	*place = lowSocket{own}
+	return nil
+}
+
+func (s lowSocket) SyscallConn() (syscall.RawConn, error) {
+	raw, err := s.socket.SyscallConn()
+	return lowRawConn{raw}, err
+}
+
+func (c lowRawConn) Control(use func(fd uintptr)) (err error) {
+	failure := c.RawConn.Control(func(fd uintptr) {
+		if fd < selectLimit {
+			use(fd)
+			return
+		}
+		spare.Lock()
+		defer spare.Unlock()
+		lent, filler := spare.pipe[0], spare.pipe[1]
+		if err = spare.err; err != nil {
+			return
+		}
+		if err = unix.Dup3(int(fd), lent, unix.O_CLOEXEC); err == nil {
+			use(uintptr(lent))
+			err = unix.Dup3(filler, lent, unix.O_CLOEXEC)
+		}
+	})
+	return errors.Join(failure, err)
+}
