@@ -49,10 +49,7 @@ func newTokenCreateCommand() *cobra.Command {
 			return err
 		}
 		if output.format == formatJSON {
-			return printJSON(cmd.OutOrStdout(), struct {
-				cluster.Grant
-				Token string `json:"token"`
-			}{grant, token.Text()})
+			return printJSON(cmd.OutOrStdout(), shownToken{grant, token.Text()})
 		}
 		flag := map[cluster.Role]string{cluster.Admin: " --admin", cluster.Server: " --server"}[role]
 		cmd.PrintErrf("Until %s, a machine can join with: sudo twill join%s TOKEN\n", grant.Expires.Format(time.RFC3339), flag)
@@ -95,4 +92,10 @@ func newTokenRevokeCommand() *cobra.Command {
 		}
 		return printTable(cmd.OutOrStdout(), [][]string{{id, "revoked"}})
 	})
+}
+
+// A shownToken is a new one, whose text is never shown again.
+type shownToken struct {
+	cluster.Grant
+	Token string `json:"token"`
 }

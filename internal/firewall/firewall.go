@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"twill/svc"
@@ -122,7 +123,7 @@ func describe(c Config) *Firewall {
 }
 
 func connect() (*nftables.Conn, error) {
-	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(lendLowNumber))
+	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(lendLowNumber, takeLargeTransactions))
 	if err == nil {
 		if _, err = conn.GetGen(); err != nil {
 			err = errors.Join(err, conn.CloseLasting())
@@ -132,6 +133,12 @@ func connect() (*nftables.Conn, error) {
 		return nil, explain("open nftables", err)
 	}
 	return conn, nil
+}
+
+// takeLargeTransactions does what the library does only for a socket without options. The sizes are limits, and take no memory.
+func takeLargeTransactions(conn *netlink.Conn) error {
+	const limit = 1 << 29
+	return errors.Join(conn.SetWriteBuffer(limit), conn.SetReadBuffer(limit))
 }
 
 func explain(action string, err error) error {

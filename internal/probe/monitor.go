@@ -12,8 +12,10 @@ import (
 )
 
 const (
-	// pace is the time between two probes, so that a large cluster makes a round longer and no dearer.
-	pace = 100 * time.Millisecond
+	// pace is the time between two probes after a round's first few, so that a large cluster makes a round
+	// longer and no dearer.
+	pace = time.Second
+	few  = 10
 	// rest is the pause between rounds.
 	rest = 3 * time.Second
 	// patience is far above any round trip between the nodes of one cluster.
@@ -37,11 +39,11 @@ func (m *Monitor) Run(ctx context.Context, peers func() []subnet.Lease) {
 		}
 		return ctx.Err() == nil
 	}
-	for wait := pace; pause(wait); wait = rest {
+	for wait := pace / few; pause(wait); wait = rest {
 		present := map[netip.Prefix]bool{}
 		for _, l := range peers() {
 			for _, b := range l.Blocks {
-				if present[b.Subnet] = true; !pause(pace) {
+				if present[b.Subnet] = true; len(present) > few && !pause(pace) {
 					return
 				}
 				flying.Go(func() { m.note(b.Subnet, Reach(ctx, Address(l.Backend, b.Subnet), patience)) })

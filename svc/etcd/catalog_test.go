@@ -122,19 +122,6 @@ func TestNothingIsWrittenUnlessAllIsGood(t *testing.T) {
 }
 
 // This value is a released format.
-func TestStoredFormat(t *testing.T) {
-	const stored = `{"version":1,"name":"web","namespace":"shop","created":"2026-01-02T03:04:05Z","clusterIPs":["10.96.0.9"],` +
-		`"ports":[{"name":"dns","protocol":"udp","port":53,"targetPort":5353,"nodePort":30053}],` +
-		`"endpoints":[{"address":"10.244.1.2","ports":[{"name":"dns","protocol":"udp","port":54}],"weight":2,"state":"terminating",` +
-		`"node":"a","zone":"east","forNodes":["a"],"forZones":["east"]}],"externalIPs":["203.0.113.1"],"loadBalancerIPs":["203.0.113.2"],` +
-		`"sourceRanges":["192.0.2.0/24"],"healthCheckNodePort":30054,"internalTrafficPolicy":"local","externalTrafficPolicy":"local",` +
-		`"affinitySeconds":60,"scheduler":"sh","prefer":"zone"}`
-	s, err := decodeService("shop/web", []byte(stored))
-	if again, failure := serviceFormat.Encode(s); err != nil || failure != nil || string(again) != stored {
-		t.Errorf("it came back as %s: %v, %v", again, err, failure)
-	}
-}
-
 func FuzzStoredService(f *testing.F) {
 	f.Add(`{"version":1,"name":"web","clusterIPs":["10.96.0.9"],"ports":[{"port":80}],"endpoints":[{"address":"10.244.1.2","state":"draining"}]}`)
 	f.Fuzz(func(t *testing.T, value string) {

@@ -40,17 +40,17 @@ type meter struct {
 }
 
 func newMeter(b *testing.B, bed *labtest.Bed) *meter {
-	labtest.Script(b, bed.Router, bed.Nodes[0], `nft 'add table ip meter; add counter ip meter to; add counter ip meter from
-		add chain ip meter in { type filter hook input priority 0; }; add rule ip meter in tcp dport 2379 counter name to
-		add chain ip meter out { type filter hook output priority 0; }; add rule ip meter out tcp sport 2379 counter name from'`)
+	labtest.Script(b, bed.Router, bed.Nodes[0], `nft 'add table ip tally; add counter ip tally inward; add counter ip tally outward
+		add chain ip tally in { type filter hook input priority 0; }; add rule ip tally in tcp dport 2379 counter name inward
+		add chain ip tally out { type filter hook output priority 0; }; add rule ip tally out tcp sport 2379 counter name outward'`)
 	return &meter{b: b, bed: bed}
 }
 
 // take returns what has gone to the store and come from it since the last call, each divided by a number.
 func (m *meter) take(per float64) string {
 	var now [2]float64
-	for i, name := range []string{"to", "from"} {
-		words := strings.Fields(labtest.Sh(m.b, m.bed.Router, "nft list counter ip meter "+name))
+	for i, name := range []string{"inward", "outward"} {
+		words := strings.Fields(labtest.Sh(m.b, m.bed.Router, "nft list counter ip tally "+name))
 		_, err := fmt.Sscan(words[slices.Index(words, "bytes")+1], &now[i])
 		labtest.Check(m.b, err)
 	}
@@ -166,9 +166,13 @@ func BenchmarkManyDaemons(b *testing.B) {
 	}
 	traffic, start := newMeter(b, bed), time.Now()
 	for _, n := range bed.Nodes {
-		labtest.Check(b, n.Start())
+		// The store would have cores of its own.
+		daemon := n.Command("daemon", "--etcd-endpoints", bed.EtcdURL().String(), "--services", "nftables")
+		cmd := labtest.Command(b, "nice -n 19")
+		cmd.Env, cmd.Args = daemon.Env, append(cmd.Args, daemon.Args...)
+		labtest.Check(b, n.StartProcess(cmd))
 	}
-	ctx, cancel := context.WithTimeout(b.Context(), 10*time.Minute)
+	ctx, cancel := context.WithTimeout(b.Context(), 4*time.Minute)
 	defer cancel()
 	labtest.Check(b, bed.AwaitMesh(ctx))
 	t := newTable(fmt.Sprintf("%d daemons, started at once on one machine; IPv4, vxlan backend, nftables engine.", daemons))

@@ -138,8 +138,7 @@ func (w *world) cause(f fault) (heal func()) {
 		}
 		return func() { labtest.Check(w, m.Start()) }
 	case cutFromStore:
-		router("nft 'add table ip %s; add chain ip %[1]s in { type filter hook input priority 0; }; add rule ip %[1]s in ip saddr %s tcp dport 2379 drop'", m.Name, m.Addrs[0])
-		return func() { router("nft delete table ip %s", m.Name) }
+		return w.CutOffFromStore(w, m.Node)
 	case unplug:
 		router("ip link set %s down", m.Port())
 		return func() { router("ip link set %s up", m.Port()) }

@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"cmp"
 	"compress/gzip"
-	"crypto/x509/pkix"
 	"errors"
 	"fmt"
 	"io"
@@ -28,7 +27,7 @@ import (
 	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/pki"
+	"twill/internal/pki/pkitest"
 	"twill/internal/pods"
 	"twill/internal/statefile"
 	"twill/subnet"
@@ -174,13 +173,7 @@ func expiringCertificate(s *scene) {
 	if s.Kube != nil {
 		s.Skip("the kubelet renews a pod's token")
 	}
-	authority, err := pki.NewAuthority("test")
-	labtest.Check(s, err)
-	cert, err := authority.Issue(pkix.Name{CommonName: "node"}, authority.Key.Public(), time.Second)
-	labtest.Check(s, err)
-	key, err := pki.EncodeKey(authority.Key)
-	path := filepath.Join(s.TempDir(), "node.pem")
-	labtest.Check(s, errors.Join(err, os.WriteFile(path, append(pki.EncodeCert(cert), key...), 0o600)))
+	path := pkitest.Expiring(s)
 	s.restart("--etcd-certfile", path, "--etcd-keyfile", path)
 }
 

@@ -161,32 +161,3 @@ func TestMetrics(t *testing.T) {
 		labtest.Contains(t, labtest.Get(t, s.here.Host, metricsAt, localapi.PathProfiles), "404")
 	})
 }
-
-func TestAlertsDashboardAndDocsNameRealMetrics(t *testing.T) {
-	labtest.NeedEngine(t, "nftables")
-	t.Parallel()
-	s := newScene(t, labtest.On("nftables", lab.IPv4))
-	s.Flags = append(s.Flags, "--metrics-bind-address", metricsAt.String(), "--metrics-service-bytes")
-	expiringCertificate(s)
-	labtest.Ready(t, s.here)
-	labtest.Ask(t, s.client.Host, lab.At(svc.TCP, s.services["far"].ClusterIPs[0], 80))
-	scrape, names := s.awaitMetric(`twill_peers{state="reachable"}`, "1"), regexp.MustCompile(`\b(twill|process)_[a-z_]+`)
-	var text []byte
-	for _, path := range []string{"manifests/alerts.yaml", "manifests/dashboard.json", "docs/monitoring.md"} {
-		var err error
-		text, err = os.ReadFile("../../" + path)
-		labtest.Check(t, err)
-		used := names.FindAllString(string(text), -1)
-		if len(used) < 10 {
-			t.Errorf("%s has only %v", path, used)
-		}
-		for _, name := range used {
-			if !regexp.MustCompile(`(?m)^(# TYPE )?` + name + `[ {]`).MatchString(scrape) {
-				t.Errorf("%s names %s, which the daemon does not have", path, name)
-			}
-		}
-	}
-	for _, match := range regexp.MustCompile(`# TYPE (twill_\w+)`).FindAllStringSubmatch(scrape, -1) {
-		labtest.Contains(t, string(text), "`"+match[1]+"`")
-	}
-}

@@ -1,8 +1,12 @@
 package e2e
 
 import (
+	"errors"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"twill/internal/lab"
@@ -39,11 +43,20 @@ func TestBesideFlannel(t *testing.T) {
 			talk()
 
 			// Twill adopts the lease of the flanneld that it replaces, and its running pod goes on.
-			labtest.Check(t, theirs.Stop())
+			labtest.Contains(t, labtest.Twill(t, theirs, "migrate", "--check"), "Nothing stands in the way")
+			labtest.Check(t, errors.Join(theirs.Stop(), os.Rename(theirs.Paths.Conflist(), filepath.Join(theirs.Paths.CNIConfDir, "10-flannel.conflist"))))
 			status := asFlanneld(theirs)
 			if !slices.EqualFunc(status.Subnets, old.Addrs, netip.Prefix.Contains) {
 				t.Fatalf("twill took %v, and flannel's pod has %v", status.Subnets, old.Addrs)
 			}
+			talk()
+
+			labtest.Check(t, theirs.Stop())
+			labtest.Twill(t, theirs, "migrate", "--back")
+			if tables := labtest.Sh(t, theirs.Host, "nft list tables"); strings.Contains(tables, "twill") {
+				t.Errorf("after the way back:\n%s", tables)
+			}
+			b.StartFlannel(t, theirs)
 			talk()
 		})
 	}

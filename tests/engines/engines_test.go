@@ -62,6 +62,18 @@ func TestKernelIsWhatAFreshStartMakes(t *testing.T) {
 	})
 }
 
+// That is far more than a socket's usual buffer holds.
+func TestThousandsOfServicesInOneTransaction(t *testing.T) {
+	labtest.NeedEngine(t, "nftables")
+	labtest.NeedRoot(t)
+	table := svc.NewTable()
+	for n := range 10_000 {
+		s := svctest.Numbered(n, 5)
+		table.Set(s.ID(), s.Created, s.Routes(svctest.Node()))
+	}
+	labtest.Check(t, onNode("nftables", func(n *node) error { return n.restart(table) }))
+}
+
 type node struct {
 	name, stateDir string
 	firewall       *firewall.Firewall

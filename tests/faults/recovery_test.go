@@ -76,7 +76,7 @@ func (s *scene) outages() []recovery {
 			change()
 		}, follows},
 		{"cut off from the store for 20 s", func() {
-			defer s.cutOffFromStore(s.A)()
+			defer s.CutOffFromStore(s, s.A)()
 			change()
 			time.Sleep(20 * time.Second)
 		}, follows},

@@ -127,12 +127,6 @@ func (s *scene) awaitWell(n *lab.Node) (status lab.Status) {
 	return status
 }
 
-// cutOffFromStore drops a node's packets to etcd without a word, until the returned function is called.
-func (s *scene) cutOffFromStore(n *lab.Node) (heal func()) {
-	s.sh(s.Router, "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }; add rule ip cut in ip saddr %s tcp dport 2379 drop'", n.Addrs[0])
-	return func() { s.sh(s.Router, "nft delete table ip cut") }
-}
-
 // steady keeps a1 asking b1 with datagrams, which nothing sends again, until the returned function is called.
 func (s *scene) steady() (stop func()) {
 	load := labtest.StartLoad(s.a1, []svc.Frontend{web(svc.UDP, s.far), echo(svc.UDP, s.b1)}, 100/labtest.Slowdown(), 50)

@@ -38,7 +38,7 @@ func (s *scene) awaitOwners() {
 func TestALongPartitionFromTheStore(t *testing.T) {
 	everywhere(t, func(t *testing.T, s *scene) {
 		own, stop := labtest.Ready(t, s.A).Subnets[0], s.steady()
-		heal := s.cutOffFromStore(s.A)
+		heal := s.CutOffFromStore(s, s.A)
 		// Both its lease key and its sign of life end in that time.
 		labtest.Eventually(t, func() error {
 			if _, live, err := leases.New(s.Store).Census(labtest.Context(t)); err != nil || len(live) > 1 {
@@ -71,7 +71,7 @@ func TestTheStoreGoesBackInTime(t *testing.T) {
 		// The node that the old store does not know comes back to it last.
 		load := labtest.StartLoad(s.a1, []svc.Frontend{echo(svc.UDP, c1), web(svc.UDP, s.far)}, 100/labtest.Slowdown(), 50)
 		defer load.Stop(t, 0)
-		heal := s.cutOffFromStore(c)
+		heal := s.CutOffFromStore(s, c)
 		labtest.Check(t, restore(labtest.Context(t)))
 		labtest.AwaitServers(t, s.a1, web(svc.TCP, later))
 		heal()
@@ -102,7 +102,7 @@ func TestTwoNodesClaimOneSubnet(t *testing.T) {
 	first, second := s.Machine(t), s.Machine(t)
 	contested := labtest.Start(t, first).Subnets[0]
 	pod := labtest.Pod(t, first, "stays")
-	heal := s.cutOffFromStore(first)
+	heal := s.CutOffFromStore(s, first)
 	labtest.Check(t, restore(labtest.Context(t)))
 	if got := labtest.Start(t, second).Subnets[0]; got != contested {
 		t.Skipf("the newcomer lost a race for %s, and took %s", contested, got)

@@ -61,7 +61,7 @@ func emptyEtcd(t testing.TB, o lab.Options) *Bed {
 			if strings.Contains(n.Log(), "DATA RACE") {
 				t.Errorf("the race detector has a report from %s", n.Name)
 			}
-			if t.Failed() {
+			if t.Failed() && n.Log() != "" {
 				t.Logf("the log of %s:\n%s", n.Name, n.Log())
 			}
 		}

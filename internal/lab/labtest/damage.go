@@ -1,8 +1,11 @@
 package labtest
 
 import (
+	"fmt"
 	"slices"
+	"testing"
 
+	"twill/internal/lab"
 	"twill/subnet"
 )
 
@@ -61,4 +64,13 @@ func Damages(engine string, backend subnet.BackendType) []Damage {
 	}, func(d Damage) bool {
 		return d.Engine != "" && d.Engine != engine || d.Backends != nil && !slices.Contains(d.Backends, backend)
 	})
+}
+
+// CutOffFromStore drops all between a node and etcd without a word, until the returned function is called.
+func (b *Bed) CutOffFromStore(t testing.TB, n *lab.Node) (heal func()) {
+	t.Helper()
+	Script(t, b.Router, n, fmt.Sprintf(`nft 'add table ip %s
+		add chain ip %[1]s in { type filter hook input priority 0; }; add rule ip %[1]s in ip saddr %[2]s tcp dport 2379 drop
+		add chain ip %[1]s out { type filter hook output priority 0; }; add rule ip %[1]s out ip daddr %[2]s tcp sport 2379 drop'`, n.Name, n.Addrs[0]))
+	return func() { Script(t, b.Router, n, "nft delete table ip "+n.Name) }
 }

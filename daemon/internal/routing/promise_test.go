@@ -1,0 +1,11 @@
+package routing
+
+import (
+	"testing"
+
+	"twill/internal/promise"
+)
+
+func TestStoredFormatsOpen(t *testing.T) {
+	promise.Opens(t, "services", savedFormat)
+}

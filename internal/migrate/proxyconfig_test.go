@@ -1,0 +1,33 @@
+package migrate
+
+import (
+	"fmt"
+	"testing"
+)
+
+func TestProxyConfigBecomesSettings(t *testing.T) {
+	const kind = "kind: KubeProxyConfiguration\n"
+	for text, want := range map[string]string{
+		kind: "map[nodeport-loopback:true services:nftables]",
+		kind + "mode: ipvs\nipvs: {scheduler: lc}\nmetricsBindAddress: 0.0.0.0": "map[default-scheduler:lc metrics-bind-address:0.0.0.0:10249 services:ipvs]",
+		kind + "nodePortAddresses: [192.0.2.0/24]\nconntrack: {maxPerCore: 0}":  "map[conntrack-max-per-core:0 nodeport-addresses:192.0.2.0/24 services:nftables]",
+		kind + "mode: kernelspace": "", "kind: Pod": "", "[": "",
+	} {
+		r, got := NewReport(), ""
+		if r.ReadProxyConfig([]byte(text)) == nil {
+			got = fmt.Sprint(r.Settings)
+		}
+		if got != want {
+			t.Errorf("%q gives %q, want %q", text, got, want)
+		}
+	}
+}
+
+func FuzzProxyConfig(f *testing.F) {
+	f.Add("kind: KubeProxyConfiguration\nmode: ipvs\nnodePortAddresses: [primary, 127.0.0.0/8]\nhealthzBindAddress: '[::]:1'")
+	f.Fuzz(func(t *testing.T, text string) {
+		if r := NewReport(); r.ReadProxyConfig([]byte(text)) == nil && r.Settings["services"] == "" {
+			t.Fatal("accepted, with no engine")
+		}
+	})
+}

@@ -1,0 +1,11 @@
+package pods
+
+import (
+	"testing"
+
+	"twill/internal/promise"
+)
+
+func TestStoredFormatsOpen(t *testing.T) {
+	promise.Opens(t, "pod", recordFormat)
+}

@@ -1,0 +1,13 @@
+package etcd
+
+import (
+	"testing"
+
+	"twill/internal/promise"
+)
+
+func TestStoredFormatsOpen(t *testing.T) {
+	promise.Opens(t, "node", recordFormat)
+	promise.Opens(t, "live", liveFormat)
+	promise.Opens(t, "owner", ownerFormat)
+}

@@ -1,0 +1,12 @@
+package etcd
+
+import (
+	"testing"
+
+	"twill/internal/promise"
+)
+
+func TestStoredFormatsOpen(t *testing.T) {
+	promise.Opens(t, "service", serviceFormat)
+	promise.Opens(t, "selection", selectionFormat)
+}
