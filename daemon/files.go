@@ -87,7 +87,7 @@ func (s *session) keepFiles(ctx context.Context) {
 func (s *session) stampFiles() statefile.Stamps {
 	p := s.config.Paths
 	paths := slices.Concat([]string{p.SubnetFile, p.PluginBinary(), p.Conflist(), loopbackPlugin(p), p.ResolvConf()}, s.state.get().Files)
-	return statefile.Stamp(slices.DeleteFunc(paths, func(path string) bool { return !statefile.Exists(path) })...)
+	return statefile.Stamp(slices.DeleteFunc(paths, func(path string) bool { return !statefile.Exists(path) || isOthersLoopback(path) })...)
 }
 
 // writeFiles returns the network list that it wrote.

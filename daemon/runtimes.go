@@ -70,8 +70,10 @@ func (s *session) remember(path string) {
 // removeInstalled deletes what the daemon has put in the runtimes' folders, the lists first, so that
 // no runtime starts another pod. A loopback plugin that has taken our link's place stays.
 func removeInstalled(p layout.Paths, files []string) error {
-	return statefile.Remove(slices.DeleteFunc(slices.Concat([]string{p.Conflist()}, files, []string{loopbackPlugin(p)}), func(path string) bool {
-		target, _ := os.Readlink(path)
-		return filepath.Base(path) == layout.CNILoopback && filepath.Base(target) != layout.CNIPlugin
-	})...)
+	return statefile.Remove(slices.DeleteFunc(slices.Concat([]string{p.Conflist()}, files, []string{loopbackPlugin(p)}), isOthersLoopback)...)
+}
+
+func isOthersLoopback(path string) bool {
+	target, _ := os.Readlink(path) // What is no link is not ours.
+	return filepath.Base(path) == layout.CNILoopback && filepath.Base(target) != layout.CNIPlugin
 }

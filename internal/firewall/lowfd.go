@@ -30,9 +30,11 @@ var spare = func() *loan {
 	return l
 }()
 
+type anySocket = netlink.Socket //nolint:staticcheck // It is the type of the field.
+
 // socket is what the library uses of its own.
 type socket interface {
-	netlink.Socket
+	anySocket
 	syscall.Conn
 	ReadBuffer() (int, error)
 	WriteBuffer() (int, error)
@@ -48,10 +50,10 @@ type lowRawConn struct{ syscall.RawConn }
 // socket but its private field, which a test holds to the pinned release.
 func lendLowNumber(conn *netlink.Conn) error {
 	field := reflect.ValueOf(conn).Elem().FieldByName("sock")
-	if !field.IsValid() || field.Type() != reflect.TypeFor[netlink.Socket]() {
+	if !field.IsValid() || field.Type() != reflect.TypeFor[anySocket]() {
 		return errors.New("the netlink library has changed")
 	}
-	place := (*netlink.Socket)(unsafe.Pointer(field.UnsafeAddr()))
+	place := (*anySocket)(unsafe.Pointer(field.UnsafeAddr()))
 	own, ok := (*place).(socket)
 	if !ok {
 		return errors.New("the netlink library has changed")

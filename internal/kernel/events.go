@@ -72,7 +72,7 @@ func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
 	for buffer := make([]byte, 1<<16); ; {
 		n, err := socket.Read(buffer)
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // Closing the socket is how the watch ends.
+			return nil
 		} else if err != nil && !errors.Is(err, unix.ENOBUFS) {
 			return fmt.Errorf("watch the kernel: %w", err)
 		}

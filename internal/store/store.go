@@ -33,8 +33,9 @@ const (
 	longestRedial = time.Second
 	// readTries covers a read that meets an election, or the member that has just died.
 	readTries = 3
-	// MaxOps and MaxBytes bound one transaction, below etcd's limits of 128 operations and 1.5 MiB.
-	MaxOps   = 100
+	// MaxOps bounds one transaction, below etcd's limit of 128.
+	MaxOps = 100
+	// MaxBytes does too, below its limit of 1.5 MiB.
 	MaxBytes = 1 << 20
 )
 

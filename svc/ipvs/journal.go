@@ -46,7 +46,7 @@ func thisBoot() journalHead {
 }
 
 func (j *journal) load() error {
-	if j.failure != nil {
+	if behind := j.failure != nil; behind {
 		return nil
 	}
 	j.ours, j.lines = map[svc.Frontend]bool{}, -1

@@ -39,6 +39,7 @@ type world struct {
 }
 
 func TestChaos(t *testing.T) {
+	labtest.Costly(t)
 	seed, _ := strconv.ParseUint(cmp.Or(os.Getenv("TWILL_CHAOS_SEED"), "1"), 10, 64)
 	length, err := time.ParseDuration(cmp.Or(os.Getenv("TWILL_CHAOS_TIME"), "20s"))
 	labtest.Check(t, err)

@@ -60,8 +60,9 @@ func chain(hook, rule string) string {
 	return fmt.Sprintf("nft 'add table inet theirs; add chain inet theirs guard { type filter hook %s priority 0; }; add rule inet theirs guard %s'", hook, rule)
 }
 
+// onTheWire runs ahead of bridge netfilter, which on some kernels skips the chains at priority 0.
 func onTheWire(rule string) string {
-	return fmt.Sprintf("nft 'add table bridge wire; add chain bridge wire guard { type filter hook forward priority 0; }; add rule bridge wire guard %s'", rule)
+	return fmt.Sprintf("nft 'add table bridge wire; add chain bridge wire guard { type filter hook forward priority -10; }; add rule bridge wire guard %s'", rule)
 }
 
 // firewalld has the shape of that program's rules: a verdict map of zones, and a last rule that rejects.
@@ -220,8 +221,11 @@ func (s *scene) awaitCause(want diagnose.Code) (first *diagnose.Finding) {
 }
 
 func TestDoctorNamesTheCause(t *testing.T) {
-	for _, f := range faults {
+	for i, f := range faults {
 		t.Run(f.name, func(t *testing.T) {
+			if i%8 != 0 && f.engine != "ipvs" {
+				labtest.Costly(t)
+			}
 			options := labtest.On(cmp.Or(f.engine, "nftables"), f.stack)
 			labtest.NeedEngine(t, options.Flags[1])
 			labtest.NeedRoot(t)
@@ -301,10 +305,10 @@ func TestDoctorSeesAMissingModule(t *testing.T) {
 func TestDoctorIsQuietAndChangesNothing(t *testing.T) {
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		for i, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP} {
-			if i > 0 && labtest.Slowdown() > 1 && !labtest.FullMatrix() {
-				break
-			}
 			t.Run(string(backend), func(t *testing.T) {
+				if i > 0 {
+					labtest.Costly(t)
+				}
 				labtest.NeedRoot(t)
 				t.Parallel()
 				options := labtest.On(engine, lab.Dual)

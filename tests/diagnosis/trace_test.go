@@ -117,12 +117,12 @@ func TestTraceAgreesWithCaptures(t *testing.T) {
 		for i, backend := range []string{`{"Type":"vxlan"}`, `{"Type":"host-gw"}`, `{"Type":"udp"}`, `{"Type":"vxlan","DirectRouting":true}`} {
 			options := labtest.On(engine, lab.Dual)
 			if options.Backend = backend; labtest.Slowdown() > 1 && !labtest.FullMatrix() {
-				if i == 3 {
-					continue
-				}
 				options.Stack = []lab.Stack{lab.IPv4, lab.IPv6}[i%2]
 			}
 			t.Run(backend, func(t *testing.T) {
+				if i > 1 {
+					labtest.Costly(t)
+				}
 				t.Parallel()
 				testAgreement(newScene(t, options))
 			})

@@ -47,6 +47,7 @@ func (s *scene) awaitUplink(name string, number int) {
 const defaultRoute = "ip route replace default via 192.0.2.254"
 
 func TestTheMachineChanges(t *testing.T) {
+	labtest.Costly(t)
 	everywhere(t, func(t *testing.T, s *scene) {
 		before := labtest.Ready(t, s.A)
 		s.steps(t,
@@ -93,13 +94,14 @@ func TestTheMachineChanges(t *testing.T) {
 
 // The path drops what is over 1300 bytes, and says nothing.
 func TestSettingTheMTUCuresRunningPods(t *testing.T) {
+	labtest.Costly(t)
 	everywhere(t, func(t *testing.T, s *scene) {
 		overhead := 1500 - labtest.Ready(t, s.A).MTU
 		for _, n := range s.Nodes {
 			// A card would cut a large send into packets of the uplink's size; a veth does not unless it is told to.
 			s.sh(n.Host, "ip link set eth0 gso_max_segs 1")
 		}
-		s.sh(s.Router, "nft 'add table bridge wire; add chain bridge wire f { type filter hook forward priority 0; }; add rule bridge wire f ip length gt 1300 drop'")
+		s.sh(s.Router, "nft 'add table bridge wire; add chain bridge wire f { type filter hook forward priority -10; }; add rule bridge wire f ip length gt 1300 drop'")
 		conn, err := s.a1.Dial(echo(svc.TCP, s.b1), 5*labtest.Glance())
 		labtest.Check(t, err)
 		defer conn.Close()

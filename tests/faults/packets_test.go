@@ -270,6 +270,7 @@ func TestTheLocalAPIBoundsRateAndSize(t *testing.T) {
 
 // The daemon sees folders in which every program that it might run is missing.
 func TestNoTools(t *testing.T) {
+	labtest.Costly(t)
 	everywhere(t, func(t *testing.T, s *scene) {
 		labtest.Check(t, s.A.Stop())
 		s.sh(s.A.Host, "nft flush ruleset; ip link del cni0")

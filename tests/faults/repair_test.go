@@ -99,6 +99,7 @@ func TestAnIdleNodeWritesNothing(t *testing.T) {
 }
 
 func TestPause(t *testing.T) {
+	labtest.Costly(t)
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		t.Parallel()
 		s := newScene(t, engine, "vxlan")

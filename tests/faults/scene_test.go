@@ -46,6 +46,7 @@ func newScene(t testing.TB, engine string, backend subnet.BackendType, flags ...
 // everywhere runs a test on each engine and backend. Unless the full matrix is asked for, engines other than
 // nftables are tried on vxlan alone.
 func everywhere(t *testing.T, test func(*testing.T, *scene), flags ...string) {
+	t.Parallel()
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		t.Parallel()
 		for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP} {

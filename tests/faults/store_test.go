@@ -36,6 +36,7 @@ func (s *scene) awaitOwners() {
 }
 
 func TestALongPartitionFromTheStore(t *testing.T) {
+	labtest.Costly(t)
 	everywhere(t, func(t *testing.T, s *scene) {
 		own, stop := labtest.Ready(t, s.A).Subnets[0], s.steady()
 		heal := s.CutOffFromStore(s, s.A)
@@ -59,6 +60,7 @@ func TestALongPartitionFromTheStore(t *testing.T) {
 }
 
 func TestTheStoreGoesBackInTime(t *testing.T) {
+	labtest.Costly(t)
 	everywhere(t, func(t *testing.T, s *scene) {
 		restore, err := s.SaveEtcd(labtest.Context(t))
 		labtest.Check(t, err)
@@ -82,6 +84,7 @@ func TestTheStoreGoesBackInTime(t *testing.T) {
 }
 
 func TestTheStoreLosesEverything(t *testing.T) {
+	labtest.Costly(t)
 	everywhere(t, func(t *testing.T, s *scene) {
 		load := labtest.StartLoad(s.a1, []svc.Frontend{echo(svc.UDP, s.b1)}, 100/labtest.Slowdown(), 50)
 		defer load.Stop(t, 0)

@@ -55,7 +55,7 @@ func Damages(engine string, backend subnet.BackendType) []Damage {
 			nft "replace rule inet twill admitted handle ${rule##* } drop comment $(echo "$rule" | grep -o '".*"')"`},
 		{Name: "table made dormant", Kind: "nftables", Script: "nft 'add table inet twill { flags dormant; }'"},
 		{Name: "IPVS cleared", Kind: "ipvs", Script: "ipvsadm -C", Engine: "ipvs"},
-		{Name: "IPVS destination changed", Kind: "ipvs", Script: virtual + "ipvsadm -e -t $3 -r $5 -g", Engine: "ipvs"},
+		{Name: "IPVS destination changed", Kind: "ipvs", Script: virtual + "ipvsadm -e -t $3 -r $5 -m -w 0", Engine: "ipvs"},
 		{Name: "IPVS's timeout lowered", Kind: "ipvs", Script: "ipvsadm --set 900 0 0", Engine: "ipvs"},
 		{Name: "IPVS's conntrack off", Kind: "sysctl", Script: "sysctl net.ipv4.vs.conntrack=0", Engine: "ipvs"},
 		{Name: "policy rule deleted", Kind: "route", Script: "ip rule del table 7116", Engine: "ipvs"},

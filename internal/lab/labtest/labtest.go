@@ -149,6 +149,14 @@ func Skip(t testing.TB, tier Tier, why string) {
 	t.Skipf("%s tier: %s", tier, why)
 }
 
+// Costly leaves a test to the full matrix where each cluster is dear: on an emulated machine, or with an API server.
+func Costly(t testing.TB) {
+	t.Helper()
+	if (Slowdown() > 1 || os.Getenv(sourceVariable) != "") && !FullMatrix() {
+		t.Skipf("here it runs only with %s", matrixVariable)
+	}
+}
+
 // NeedNamespaces skips a test that is not in the sandbox.
 func NeedNamespaces(t testing.TB) {
 	t.Helper()
