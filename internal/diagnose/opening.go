@@ -29,7 +29,7 @@ func (n *Node) Blocked(hook firewall.Hook, v firewall.Verdict) *Finding {
 	switch {
 	case n.Tunnel(p.To.Addr()) != "" && p.To.Port() == n.Network.Backend.Port:
 		what, port, ranges = fmt.Sprintf("the tunnel's port, UDP %d", p.To.Port()), p.To.Port(), nil
-	case hook == firewall.Input && p.Mark == 0 && !p.Local(p.To.Addr()):
+	case p.ForIPVS && !p.Local(p.To.Addr()):
 		what, ranges = "service traffic on its way into IPVS", append(ranges, netip.PrefixFrom(p.To.Addr(), p.To.Addr().BitLen()))
 		for _, services := range n.Network.ServiceNetworks() {
 			if services.Contains(p.To.Addr()) {

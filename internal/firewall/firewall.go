@@ -30,6 +30,7 @@ const (
 	priorityDeliver  = -98  // prerouting: only what no one has translated or refused
 	priorityAdmit    = -200 // forward: before any host firewall
 	priorityUnmark   = -200 // input, before IPVS at 99; output, before DNAT could follow the mark
+	priorityIPVS     = 99   // input: the kernel's own
 	priorityLeftover = 101  // input: what IPVS passed on
 	prioritySNAT     = 99   // ahead of what flannel may have left at 100
 	priorityAdmitted = 1000 // forward: after any host firewall

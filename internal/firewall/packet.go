@@ -39,6 +39,8 @@ type Packet struct {
 	// In and Out name links.
 	In, Out string
 	Mark    uint32
+	// ForIPVS says that IPVS will take it from the input hook, so that later chains there never see it.
+	ForIPVS bool
 	// Slot is what a random number or a hash gives.
 	Slot uint32
 	// Local reports whether an address is the node's own.

@@ -177,7 +177,8 @@ type Verdict struct {
 func (s *Ruleset) Run(hook Hook, p Packet) Verdict {
 	chains := slices.DeleteFunc(slices.Clone(s.bases), func(b base) bool {
 		family := byte(b.table.Family)
-		return *b.Hooknum != nftables.ChainHook(hook) || family != unix.NFPROTO_INET && family != p.family()
+		return *b.Hooknum != nftables.ChainHook(hook) || family != unix.NFPROTO_INET && family != p.family() ||
+			p.ForIPVS && (*b.Priority >= priorityIPVS || b.Type == nftables.ChainTypeNAT)
 	})
 	// Every NAT chain is called from the one place where the kernel translates.
 	place := func(b base) nftables.ChainPriority {

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/internal/localapi"
@@ -196,7 +197,17 @@ func (w *world) usage() usage {
 	n := w.members[veteran].Node
 	_, err := localapi.GetText(labtest.Context(w), n.Paths.Socket(), localapi.PathProfiles+"heap?gc=1")
 	labtest.Check(w, err)
-	return usage{labtest.Metric(w, n, "go_memstats_heap_alloc_bytes ") / (1 << 20), labtest.Metric(w, n, "go_goroutines"), labtest.Metric(w, n, "process_open_fds")}
+	// The proxy keeps each UDP client for two minutes, with a socket and two goroutines, so their number follows the traffic.
+	// A count on each side of the reading makes the usage come out high, if anything.
+	flows := func() float64 {
+		all, err := localapi.Get[[]kernel.Flow](labtest.Context(w), n.Paths.Socket(), localapi.PathProxied)
+		labtest.Check(w, err)
+		return float64(len(all))
+	}
+	before := flows()
+	u := usage{labtest.Metric(w, n, "go_memstats_heap_alloc_bytes ") / (1 << 20), labtest.Metric(w, n, "go_goroutines"), labtest.Metric(w, n, "process_open_fds")}
+	open := min(before, flows())
+	return usage{u.heapMiB, u.goroutines - 2*open, u.descriptors - open}
 }
 
 // least leaves out what is only in use for a moment.
@@ -210,11 +221,7 @@ func least(samples []usage) usage {
 
 func (w *world) checkFlat(early, late usage) {
 	w.Logf("early in the run the daemon had %+v, and late %+v", early, late)
-	// The proxy keeps each UDP client for two minutes, so it takes that long to level off.
-	if w.engine == "userspace" && w.tally.judged.Load() < 20_000 {
-		return
-	}
-	if late.heapMiB > 1.25*early.heapMiB+2 || late.goroutines > 1.25*early.goroutines+10 || late.descriptors > 1.25*early.descriptors+10 {
+	if late.heapMiB > 1.25*early.heapMiB+2 || late.goroutines > early.goroutines+50 || late.descriptors > early.descriptors+25 {
 		w.Error("that is not flat")
 	}
 }

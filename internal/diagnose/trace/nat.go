@@ -187,9 +187,10 @@ func (w *walker) throughIPVS(from door) {
 				Seen("A packet for %s with mark %#x is not routed into the node", frontend.Addr.Addr(), w.packet.Mark))
 		}
 		if w.add(policy); from != bySocket {
+			w.packet.ForIPVS = true
 			w.filter(firewall.Input)
 		}
-		w.packet.Mark = 0
+		w.packet.Mark, w.packet.ForIPVS = 0, false
 		var err error
 		choice.Scheduler, choice.Candidates, err = ipvs.Read(frontend)
 		if conntrack, _ := kernel.Sysctl("net/ipv4/vs/conntrack").Get(); err == nil && conntrack == 0 {
