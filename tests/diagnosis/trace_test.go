@@ -120,7 +120,7 @@ func TestTraceAgreesWithCaptures(t *testing.T) {
 				options.Stack = []lab.Stack{lab.IPv4, lab.IPv6}[i%2]
 			}
 			t.Run(backend, func(t *testing.T) {
-				if i > 1 {
+				if i > 2 {
 					labtest.Costly(t)
 				}
 				t.Parallel()
