@@ -10,6 +10,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"syscall"
+	"time"
 
 	"github.com/vishvananda/netlink"
 
@@ -120,7 +122,11 @@ func (c *Cluster) EtcdURL() *url.URL {
 // StartEtcd starts the store on the data that it had.
 func (c *Cluster) StartEtcd(ctx context.Context) error {
 	return c.Router.Do(func() (err error) {
-		c.etcd, err = etcdserver.Start(ctx, etcdserver.Config{Dir: filepath.Join(c.dir, "etcd"), Listen: []url.URL{*c.EtcdURL(), *c.etcdSocket()}, Volatile: true})
+		config := etcdserver.Config{Dir: filepath.Join(c.dir, "etcd"), Listen: []url.URL{*c.EtcdURL(), *c.etcdSocket()}, Volatile: true}
+		// A process that another goroutine is starting holds a copy of the last listener until its exec.
+		for c.etcd, err = etcdserver.Start(ctx, config); errors.Is(err, syscall.EADDRINUSE) && ctx.Err() == nil; c.etcd, err = etcdserver.Start(ctx, config) {
+			time.Sleep(10 * time.Millisecond)
+		}
 		return err
 	})
 }
