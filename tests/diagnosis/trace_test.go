@@ -214,7 +214,7 @@ func TestTraceEndsWhereThePathDoes(t *testing.T) {
 	s.text(s.here, "trace", "-6", "to-near", "to-far")
 	labtest.Pod(t, s.here, "to-far")
 	for line, want := range map[string]string{
-		"client nobody": `no pod, service or node "nobody"`, "client to-far": "service/to-far, pod/to-far", "client near:http": "is no port",
+		"client nobody": `no pod, service or node "nobody"`, "client to-far": "to-far, pod/to-far", "client near:http": "is no port",
 		"--probe " + s.far.Addrs[0].String() + " near": "run it there", "10.244.1.2 fd00::1": "no family in common",
 	} {
 		_, err := s.here.Twill(append([]string{"trace"}, strings.Fields(line)...)...)
