@@ -46,8 +46,8 @@ func thisBoot() journalHead {
 }
 
 func (j *journal) load() error {
-	if behind := j.failure != nil; behind {
-		return nil
+	if j.failure != nil {
+		return nil //nolint:nilerr // The file is behind, so what is in memory stands.
 	}
 	j.ours, j.lines = map[svc.Frontend]bool{}, -1
 	data, err := os.ReadFile(j.path)
