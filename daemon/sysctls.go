@@ -34,7 +34,7 @@ func (s setting) apply() (changed bool, err error) {
 }
 
 func forwardingOf(family subnet.Family) setting {
-	return setting{name: map[subnet.Family]kernel.Sysctl{subnet.IPv4: "net/ipv4/ip_forward", subnet.IPv6: "net/ipv6/conf/all/forwarding"}[family], value: 1}
+	return setting{name: kernel.Forwarding(family == subnet.IPv4), value: 1}
 }
 
 // enableForwarding makes the node a router in each enabled family.
@@ -82,7 +82,7 @@ func (s *session) settings() []setting {
 	for family, uplink := range s.underlay {
 		if all = append(all, forwardingOf(family)); family == subnet.IPv4 {
 			for _, link := range append(layout.Tunnels(s.network), layout.Bridge, uplink.Name) {
-				all = append(all, setting{name: kernel.Sysctl("net/ipv4/conf/" + link + "/forwarding"), value: 1})
+				all = append(all, setting{name: kernel.LinkForwarding(link), value: 1})
 			}
 		}
 	}

@@ -63,8 +63,11 @@ func orFromDaemon(cmd *cobra.Command, run func(*cobra.Command, []string, []shown
 
 // countConnections does nothing where the command does not run on a node of the service's cluster.
 func (s *shownService) countConnections(cmd *cobra.Command) error {
+	if namesStore(cmd) {
+		return nil
+	}
 	node, _ := describeNode(cmd, runDir(cmd), diagnose.Query{Words: []string{string(s.ID())}})
-	if node == nil || namesStore(cmd) {
+	if node == nil {
 		return nil
 	}
 	flows, err := node.Flows(cmd.Context())

@@ -96,9 +96,9 @@ func (n *Node) CheckPort(pod pods.Record, hairpin bool) (netlink.Link, *Finding)
 
 // CheckForwarding returns the setting that keeps the node from forwarding what comes in by a link, or nil.
 func (n *Node) CheckForwarding(family subnet.Family, link string) *Finding {
-	settings := []kernel.Sysctl{"net/ipv6/conf/all/forwarding"}
+	settings := []kernel.Sysctl{kernel.Forwarding(family == subnet.IPv4)}
 	if family == subnet.IPv4 {
-		settings = []kernel.Sysctl{"net/ipv4/ip_forward", kernel.Sysctl("net/ipv4/conf/" + link + "/forwarding")}
+		settings = append(settings, kernel.LinkForwarding(link))
 	}
 	for _, setting := range settings {
 		if value, err := setting.Get(); err == nil && value == 0 {

@@ -71,3 +71,14 @@ func BridgeNetfilter(ipv4 bool) Sysctl {
 	}
 	return "net/bridge/bridge-nf-call-ip6tables"
 }
+
+// Forwarding returns the setting that makes the node a router in one family.
+func Forwarding(ipv4 bool) Sysctl {
+	if ipv4 {
+		return "net/ipv4/ip_forward"
+	}
+	return "net/ipv6/conf/all/forwarding"
+}
+
+// LinkForwarding returns the one that IPv4 has beside it, for what comes in by a link.
+func LinkForwarding(link string) Sysctl { return Sysctl("net/ipv4/conf/" + link + "/forwarding") }
