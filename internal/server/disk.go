@@ -61,6 +61,17 @@ func (d Disk) Take(seat cluster.Seat, content *cluster.Backup) error {
 
 func (d Disk) seed(seat cluster.Seat) string { return d.of(seat, "seed.json") }
 
+func (d Disk) data(seat cluster.Seat) string { return d.of(seat, "etcd") }
+
+// dropUnplanted deletes a store whose seed is still there, and which has so served no one. An etcd that
+// is killed between making its log and writing its first entry knows no member, and never elects one.
+func (d Disk) dropUnplanted(seat cluster.Seat) error {
+	if !statefile.Exists(d.seed(seat)) {
+		return nil
+	}
+	return os.RemoveAll(d.data(seat))
+}
+
 // dropOtherStores deletes the data of earlier seats.
 func (d Disk) dropOtherStores(seat cluster.Seat) error {
 	entries, err := os.ReadDir(string(d))

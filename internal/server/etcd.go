@@ -32,7 +32,7 @@ func startEtcd(c Config, seat cluster.Seat) (*embed.Etcd, error) {
 		return []url.URL{{Scheme: "https", Host: netip.AddrPortFrom(seat.Address, port).String()}}
 	}
 	config := embed.NewConfig()
-	config.Name, config.Dir, config.QuotaBackendBytes = seat.Address.String(), c.Disk.of(seat, "etcd"), c.Quota
+	config.Name, config.Dir, config.QuotaBackendBytes = seat.Address.String(), c.Disk.data(seat), c.Quota
 	config.ListenPeerUrls, config.AdvertisePeerUrls = at(cluster.PeerPort), at(cluster.PeerPort)
 	config.ListenClientUrls, config.AdvertiseClientUrls, config.EnableGRPCGateway = nil, at(cluster.StorePort), false
 	config.PeerTLSInfo = transport.TLSInfo{

@@ -66,6 +66,9 @@ func Run(ctx context.Context, c Config) error {
 	if err := s.renewCertificates(); err != nil {
 		return err
 	}
+	if err := c.Disk.dropUnplanted(s.seat); err != nil {
+		return err
+	}
 	if s.etcd, err = startEtcd(c, s.seat); err != nil {
 		return err
 	}
@@ -95,7 +98,7 @@ func (s *server) plant(ctx context.Context) error {
 	if err := content.Restore(ctx, s.roster.Store); err != nil {
 		return err
 	}
-	return errors.Join(statefile.Remove(path), s.Disk.dropOtherStores(s.seat))
+	return errors.Join(statefile.RemoveDurably(path), s.Disk.dropOtherStores(s.seat))
 }
 
 // serve does not wait for a quorum: without one, a backup can still be taken.

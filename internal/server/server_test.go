@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,8 +17,12 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3client"
+	"go.etcd.io/etcd/server/v3/storage/wal"
+	"go.uber.org/zap"
+	"google.golang.org/protobuf/proto"
 
 	"twill/internal/cluster"
 	"twill/internal/etcdtest"
@@ -26,6 +31,7 @@ import (
 	"twill/internal/kernel"
 	"twill/internal/lab/labtest"
 	"twill/internal/pki"
+	"twill/internal/statefile"
 	"twill/internal/store"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
@@ -52,7 +58,8 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func start(t testing.TB, quota int64) fixture {
+// seated returns a first server that has never run.
+func seated(t testing.TB, quota int64) *server {
 	t.Helper()
 	labtest.NeedNamespaces(t)
 	addr := netip.AddrFrom4([4]byte{192, 0, 2, byte(lastAddress.Add(1))})
@@ -62,6 +69,12 @@ func start(t testing.TB, quota int64) fixture {
 		Authority: must(pki.NewAuthority("a")), PeerAuthority: must(pki.NewAuthority("b")), CertificateLife: time.Hour,
 	}}
 	labtest.Check(t, s.Disk.Take(s.seat, new(cluster.NewBackup([]byte(network)))))
+	return s
+}
+
+func start(t testing.TB, quota int64) fixture {
+	t.Helper()
+	s := seated(t, quota)
 	labtest.Check(t, s.renewCertificates())
 	s.etcd = must(startEtcd(s.Config, s.seat))
 	s.roster = cluster.Roster{Store: store.Within(v3client.New(s.etcd.Server))}
@@ -73,6 +86,19 @@ func start(t testing.TB, quota int64) fixture {
 		s.etcd.Close()
 	})
 	return fixture{s, must(subnet.ParseConfig([]byte(network)))}
+}
+
+func TestFirstStartKilledBeforeItsFirstEntry(t *testing.T) {
+	t.Parallel()
+	s := seated(t, 0)
+	metadata := must(proto.Marshal(&etcdserverpb.Metadata{NodeID: new(uint64(1)), ClusterID: new(uint64(2))}))
+	labtest.Check(t, must(wal.Create(zap.NewNop(), filepath.Join(s.Disk.data(s.seat), "member", "wal"), metadata)).Close())
+	ctx, stop := context.WithCancel(labtest.Context(t))
+	defer stop()
+	s.Started = stop
+	if err := Run(ctx, s.Config); err != nil || statefile.Exists(s.Disk.seed(s.seat)) {
+		t.Errorf("the server did not come to serve: %v", err)
+	}
 }
 
 type member struct {

@@ -66,6 +66,14 @@ func Remove(paths ...string) error {
 	return errors.Join(errs...)
 }
 
+// RemoveDurably deletes a file that must not come back after a loss of power.
+func RemoveDurably(path string) error {
+	if err := Remove(path); err != nil {
+		return err
+	}
+	return syncDir(filepath.Dir(path))
+}
+
 func holds(path string, data []byte, mode fs.FileMode) bool {
 	info, err := os.Stat(path)
 	if err != nil || info.Size() != int64(len(data)) || info.Mode().Perm() != mode {
@@ -92,6 +100,10 @@ func replace(path string, data []byte, mode fs.FileMode) error {
 	if err != nil {
 		return errors.Join(err, os.Remove(f.Name()))
 	}
+	return syncDir(dir)
+}
+
+func syncDir(dir string) error {
 	d, err := os.Open(dir)
 	if err != nil {
 		return err
