@@ -41,7 +41,7 @@ linters:
         implementations:
           files: ["${base-path}/subnet/**", "${base-path}/backend/**", "${base-path}/svc/**", "${base-path}/plugin/**", "!$test"]
           list-mode: lax
-          allow: [twill/backend/internal, twill/subnet/internal, twill/svc/internal]
+          allow: [twill/backend/internal, twill/backend/udp/internal, twill/subnet/internal, twill/svc/internal]
           deny:
             - {pkg: twill/subnet/, desc: no implementation imports a sibling}
             - {pkg: twill/backend/, desc: no implementation imports a sibling}

@@ -11,6 +11,7 @@ import (
 	"math"
 	"net/netip"
 
+	"twill/internal/layout"
 	"twill/internal/repair"
 	"twill/subnet"
 )
@@ -46,6 +47,10 @@ type Options struct {
 	Log      *slog.Logger
 	// Witness hears of what Sync has to write.
 	Witness repair.Witness
+	// Drifted, if set, asks for a Sync after a change that the kernel does not announce.
+	Drifted func()
+	// Paths says where a backend keeps its own files, and finds flannel's.
+	Paths layout.Paths
 }
 
 // A DropCounter is a Backend that forwards packets itself, and counts those that it drops, by reason.

@@ -177,6 +177,9 @@ func (d *Daemon) status(ctx context.Context) localapi.Status {
 		return status
 	}
 	status.Backend, status.Engine = string(s.network.Backend.Type), string(s.router.Engine())
+	if state := s.fastPath.Load(); state != nil {
+		status.FastPath = *state
+	}
 	status.Subnets, status.MTU, status.Peers = s.lease.Subnets(), s.transport.MTU(), int(s.peerCount.Load())
 	for _, r := range s.network.Ranges {
 		uplink := s.underlay[r.Family()]

@@ -7,8 +7,10 @@ import (
 
 	"twill/backend"
 	"twill/backend/hostgw"
+	"twill/backend/ipip"
 	"twill/backend/udp"
 	"twill/backend/vxlan"
+	"twill/backend/wireguard"
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/subnet"
@@ -22,6 +24,10 @@ func newBackend(o backend.Options) (backend.Backend, error) {
 		return hostgw.New(o)
 	case subnet.UDP:
 		return udp.New(o)
+	case subnet.WireGuard:
+		return wireguard.New(o)
+	case subnet.IPIP:
+		return ipip.New(o)
 	}
 	return nil, fmt.Errorf("there is no backend %q", o.Network.Backend.Type)
 }

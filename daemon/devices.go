@@ -92,6 +92,8 @@ func (s *session) keepBridge() error {
 // new pods cost a few.
 func (s *session) keepPorts(ctx context.Context) {
 	const rest = 250 * time.Millisecond
+	keepFastPath, endFastPath := s.openFastPath()
+	defer endFastPath()
 	for {
 		select {
 		case <-ctx.Done():
@@ -102,7 +104,7 @@ func (s *session) keepPorts(ctx context.Context) {
 			s.portsChanged.Raise()
 		} else {
 			veths, err := pods.Veths(s.config.Paths)
-			s.health.set(partPorts, errors.Join(err, bridge.KeepPorts(veths, s.repairs.Repaired)))
+			s.health.set(partPorts, errors.Join(err, bridge.KeepPorts(veths, s.repairs.Repaired), keepFastPath()))
 		}
 		select {
 		case <-ctx.Done():

@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"maps"
@@ -12,6 +11,7 @@ import (
 
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
+	"twill/internal/peerdata"
 	"twill/subnet"
 )
 
@@ -151,7 +151,7 @@ func (p *peerSet) contradicts(e kernel.Event) bool {
 	b, isPeer := p.byAddr[e.Dst.Addr()]
 	p.mu.Unlock()
 	if e.Subject == kernel.Entry {
-		right := isPeer && e.MAC != nil && bytes.Contains(bytes.ToLower(b.BackendData), []byte(e.MAC.String()))
+		right := isPeer && peerdata.HasMAC(b.BackendData, e.MAC)
 		return e.Deleted == right && (isPeer || e.MAC != nil)
 	}
 	inNetwork := ipmath.Within(p.network.Networks(), e.Dst.Addr())

@@ -13,6 +13,7 @@ import (
 	"twill/internal/layout"
 	"twill/internal/retry"
 	"twill/internal/wake"
+	"twill/subnet"
 )
 
 // settleTime lets a burst of kernel events, such as an address being replaced, end before it is judged.
@@ -24,9 +25,13 @@ func (s *session) watchPremises(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	events := wake.New()
+	var withEntries []string
+	if s.network.Backend.Type == subnet.VXLAN {
+		withEntries = layout.Tunnels(s.network)
+	}
 	wg.Go(func() {
 		retry.Forever(ctx, func() {
-			s.health.set(partEvents, kernel.Watch(ctx, layout.Tunnels(s.network), func(e kernel.Event) { s.dispatch(e, events) }))
+			s.health.set(partEvents, kernel.Watch(ctx, withEntries, func(e kernel.Event) { s.dispatch(e, events) }))
 		})
 	})
 	looks := time.NewTicker(resyncInterval)

@@ -79,7 +79,7 @@ func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 	if err := errors.Join(server.In(p.StateDir).Erase(), cluster.RemoveCredential(p.StateDir)); err != nil {
 		return kept, err
 	}
-	err = statefile.Remove(filepath.Join(s.dir, networkFile), identity.Path(s.dir), filepath.Join(s.dir, lockFile))
+	err = statefile.Remove(filepath.Join(s.dir, networkFile), p.WireGuardKey(), identity.Path(s.dir), filepath.Join(s.dir, lockFile))
 	_ = statefile.Remove(p.StateDir, p.RunDir) // Unless they hold something of the operator's.
 	return kept, err
 }

@@ -36,6 +36,8 @@ type session struct {
 	directory *names.Directory
 	// dns is nil while the node serves no names.
 	dns atomic.Pointer[localapi.DNS]
+	// fastPath says how that stands, if the network asks for it.
+	fastPath atomic.Pointer[string]
 	// end stops the session for a reason.
 	end context.CancelCauseFunc
 
@@ -72,7 +74,9 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 	if err := checkCollisions(network, d.config.Kubernetes.Enabled); err != nil {
 		return err
 	}
-	if s.transport, err = newBackend(backend.Options{Network: network, Underlay: s.underlay, Previous: previous, Log: d.config.Log, Witness: s.witness}); err != nil {
+	if s.transport, err = newBackend(backend.Options{
+		Network: network, Underlay: s.underlay, Previous: previous, Log: d.config.Log, Witness: s.witness, Drifted: s.drifted.Raise, Paths: d.config.Paths,
+	}); err != nil {
 		return err
 	}
 

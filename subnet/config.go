@@ -5,16 +5,6 @@ import (
 	"slices"
 )
 
-// BackendType names a node-to-node transport, spelled as flannel spells it.
-type BackendType string
-
-// The backends that twill runs.
-const (
-	VXLAN  BackendType = "vxlan"
-	HostGW BackendType = "host-gw"
-	UDP    BackendType = "udp"
-)
-
 // Config is the network config that all nodes of a cluster share, validated and with its
 // defaults filled in.
 type Config struct {
@@ -25,22 +15,6 @@ type Config struct {
 	ServiceRanges []netip.Prefix
 	// Domain ends the names of the services. It is in lower case, without a final dot.
 	Domain string
-}
-
-// BackendConfig is the transport that the nodes use. A backend ignores the options of others.
-type BackendConfig struct {
-	Type BackendType
-	// Port is the tunnel's UDP port.
-	Port uint16
-	// MTU, if set, replaces the uplink's as the size of the largest outer packet.
-	MTU int
-
-	// VNI, GBP and Learning are the VXLAN device's.
-	VNI      int
-	GBP      bool
-	Learning bool
-	// DirectRouting leaves the tunnel out between nodes on one link.
-	DirectRouting bool
 }
 
 // A Range is the address plan of one family.

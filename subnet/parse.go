@@ -5,19 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"twill/internal/ipmath"
-)
-
-// The defaults that flannel has for its backends.
-const (
-	defaultVNI       = 1
-	defaultVXLANPort = 8472
-	defaultUDPPort   = 8285
 )
 
 const defaultDomain = "cluster.local"
@@ -33,11 +25,7 @@ type configJSON struct {
 	IPv6Network, IPv6SubnetMin, IPv6SubnetMax, IPv6ServiceNetwork string
 	SubnetLen, IPv6SubnetLen                                      int
 
-	Backend *struct {
-		Type                         string
-		Port, MTU, VNI               int
-		GBP, Learning, DirectRouting bool
-	}
+	Backend *backendJSON
 }
 
 // ParseConfig reads a network config in flannel's JSON. An error names the field at fault.
@@ -71,8 +59,10 @@ func ParseConfig(data []byte) (Config, error) {
 		c.Ranges = append(c.Ranges, r)
 	}
 	var err error
-	c.Backend, err = raw.backend()
-	return c, err
+	if c.Backend, err = raw.Backend.parse(raw.EnableIPv6); err != nil {
+		return Config{}, fmt.Errorf("Backend.%w", err)
+	}
+	return c, nil
 }
 
 // isDomain leaves room in a name for a service's and its namespace's.
@@ -86,36 +76,6 @@ func isDomain(text string) bool {
 func jsonKind(wrong *json.UnmarshalTypeError) string {
 	kind := wrong.Type.Kind().String()
 	return cmp.Or(map[string]string{"int": "whole number", "struct": "JSON object"}[kind], kind)
-}
-
-func (raw configJSON) backend() (BackendConfig, error) {
-	b := raw.Backend
-	if b == nil {
-		return BackendConfig{Type: UDP, Port: defaultUDPPort}, nil
-	}
-	switch {
-	case b.Port < 0 || b.Port > math.MaxUint16:
-		return BackendConfig{}, fmt.Errorf("Backend.Port: %d is not from 1 to 65535", b.Port)
-	case b.VNI < 0 || b.VNI > 9_999_999:
-		// The VNI is part of the device's name, which holds 15 bytes.
-		return BackendConfig{}, fmt.Errorf("Backend.VNI: %d is not from 1 to 9999999", b.VNI)
-	case b.VNI > 9999 && raw.EnableIPv6:
-		return BackendConfig{}, fmt.Errorf("Backend.VNI: %d makes the IPv6 device's name too long; use at most 9999", b.VNI)
-	case b.MTU != 0 && (b.MTU < 576 || b.MTU > math.MaxUint16):
-		return BackendConfig{}, fmt.Errorf("Backend.MTU: %d is not from 576 to 65535", b.MTU)
-	}
-	c := BackendConfig{Type: BackendType(strings.ToLower(b.Type)), MTU: b.MTU}
-	switch c.Type {
-	case VXLAN:
-		c.Port, c.VNI = uint16(cmp.Or(b.Port, defaultVXLANPort)), cmp.Or(b.VNI, defaultVNI)
-		c.GBP, c.Learning, c.DirectRouting = b.GBP, b.Learning, b.DirectRouting
-	case UDP:
-		c.Port = uint16(cmp.Or(b.Port, defaultUDPPort))
-	case HostGW:
-	default:
-		return BackendConfig{}, fmt.Errorf("Backend.Type: %q is not one of %s, %s, %s", b.Type, VXLAN, HostGW, UDP)
-	}
-	return c, nil
 }
 
 // rangeFields is one family's fields. Errors start with a field's name, less fieldPrefix.

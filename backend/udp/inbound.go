@@ -2,51 +2,58 @@ package udp
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"twill/backend/udp/internal/offload"
 )
 
-const (
-	// maxReceive is how many datagrams, each perhaps many joined by GRO, one call may return.
-	maxReceive = 16
-	// maxJoin is how many packets are offered together for coalescing.
-	maxJoin = 64
-	// virtioHeader is the room that an offloaded queue needs before each packet.
-	virtioHeader = 10
-	largest      = 1<<16 - 1
-)
+// A socket's turn takes this many messages: few while GRO joins datagrams into large ones, so that they
+// stay in the cache, and otherwise enough to fill a large packet.
+const fewMessages, manyMessages = 4, 64
 
-// inbound carries the datagrams of one socket to the TUN device.
+// inbound carries datagrams from the peers to the TUN device.
 type inbound struct {
 	peers *peerTable
-	queue queue
+	// write gives the device one packet, in parts.
+	write func(parts [][]byte)
+	run   offload.Run
 
-	call      *batchCall
-	datagrams [][]byte
-	from      [maxReceive]sockaddr
-	data      [maxReceive]unix.Iovec
-	controls  [maxReceive]segmentSize
-	messages  [maxReceive]message
-
-	// packets waits for the next write. Each of its buffers can grow to the largest packet, since
-	// coalescing appends to the first of a flow; pages that are never touched cost nothing.
-	packets [][]byte
+	datagrams [manyMessages][]byte
+	from      [manyMessages]sockaddr
+	data      [manyMessages]unix.Iovec
+	controls  [manyMessages]segmentSize
+	messages  [manyMessages]message
+	// large says that the last turn ended with a large message.
+	large bool
 }
 
-func newInbound(peers *peerTable, q queue) *inbound {
-	in := &inbound{
-		peers: peers, queue: q, call: newBatchCall(unix.SYS_RECVMMSG),
-		datagrams: carve(maxReceive, largest, largest), packets: carve(maxJoin, virtioHeader+largest, virtioHeader+largest)[:0],
-	}
+func newInbound(peers *peerTable, joins offload.Kinds, write func([][]byte)) *inbound {
+	in := &inbound{peers: peers, write: write, run: offload.Run{Kinds: joins}}
+	// Pages that are never touched cost nothing. The odd stride spreads the buffers' starts over the cache.
+	const stride = offload.Largest + 1 + 1536
+	all := make([]byte, manyMessages*stride)
 	for i := range in.messages {
-		in.data[i].Base = &in.datagrams[i][0]
-		in.data[i].SetLen(largest)
+		in.datagrams[i] = all[i*stride:][:offload.Largest]
+		in.data[i] = vector(in.datagrams[i])
 		in.arm(i)
 	}
-	in.call.messages = in.messages[:]
 	return in
+}
+
+// writerTo returns what writes to one of the device's queues. A malformed packet, or a device that is
+// down, loses packets as any link would. The outbound side notices a device that is gone.
+func writerTo(queue int) func([][]byte) {
+	var data []unix.Iovec
+	return func(parts [][]byte) {
+		data = data[:0]
+		for _, part := range parts {
+			data = append(data, vector(part))
+		}
+		_, _, _ = unix.Syscall(unix.SYS_WRITEV, uintptr(queue), uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)))
+	}
 }
 
 // arm readies a message, whose lengths the kernel overwrites.
@@ -55,25 +62,18 @@ func (in *inbound) arm(i int) {
 	in.messages[i].set(&in.from[i], in.data[i:i+1], &in.controls[i])
 }
 
-func (in *inbound) run(s *socket) error {
-	for {
-		if err := in.receive(s); err != nil {
-			return fmt.Errorf("receive from peers: %w", err)
-		}
+// turn delivers the datagrams that a peer sent to this node's subnet.
+func (in *inbound) turn(s *socket) {
+	messages := in.messages[:]
+	if in.large {
+		messages = messages[:fewMessages]
 	}
-}
-
-// receive waits for datagrams and delivers those that a peer sent to this node's subnet.
-func (in *inbound) receive(s *socket) error {
-	if err := s.raw.Read(in.call.attempt); err != nil {
-		return err
-	}
-	for i := range in.call.done {
-		in.take(in.from[i].addr(), in.datagrams[i][:in.messages[i].length], int(in.controls[i].size))
+	for i := range s.call(unix.SYS_RECVMMSG, messages) {
+		in.large = messages[i].length > offload.Largest/fewMessages
+		in.take(in.from[i].addr(), in.datagrams[i][:messages[i].length], int(in.controls[i].size))
 		in.arm(i)
 	}
 	in.flush()
-	return nil
 }
 
 // take goes through one sender's datagrams, which GRO may have joined. They have one size, or 0 if there is one.
@@ -82,28 +82,17 @@ func (in *inbound) take(sender netip.Addr, data []byte, size int) {
 	for size = cmp.Or(size, len(data)); len(data) > 0; {
 		packet := data[:min(size, len(data))]
 		data = data[len(packet):]
-		if why, ok := in.peers.judge(packet, own, theirs); ok {
-			in.add(packet)
-		} else {
+		if why, ok := in.peers.judge(packet, own, theirs); !ok {
 			in.peers.drops[why].Add(1)
+		} else if !in.run.Add(packet) {
+			in.flush()
+			in.run.Add(packet)
 		}
 	}
 }
 
-func (in *inbound) add(packet []byte) {
-	if len(in.packets) == maxJoin {
-		in.flush()
-	}
-	n := len(in.packets)
-	in.packets = in.packets[:n+1]
-	in.packets[n] = append(in.packets[n][:virtioHeader], packet...)
-}
-
 func (in *inbound) flush() {
-	if len(in.packets) > 0 {
-		// A malformed packet, or a device that is down, loses packets as any link would. The
-		// outbound side notices a device that is gone.
-		_, _ = in.queue.Write(in.packets, virtioHeader)
-		in.packets = in.packets[:0]
+	if parts := in.run.Take(); len(parts) > 0 {
+		in.write(parts)
 	}
 }

@@ -3,117 +3,77 @@ package udp
 import (
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 
 	"golang.org/x/sys/unix"
 
+	"twill/backend/udp/internal/offload"
 	"twill/internal/layout"
 	"twill/subnet"
 )
 
-const (
-	// maxSplit is how many packets one read is cut into at most: 64 KiB at TCP's usual least
-	// segment size. A sender with smaller ones loses the rest, and sends it again.
-	maxSplit = 128
-	// maxSegments and maxPayload are the kernel's limits on one segmented send.
-	maxSegments = 64
-	maxPayload  = 1<<16 - 1 - 40 - 8
-)
+// A queue's turn ends after this many packets or bytes.
+const turnPackets, turnBytes = 64, 2 * offload.Largest
 
-// outbound carries the packets of one TUN queue to the peers.
+// outbound carries packets from the TUN device to the peers.
 type outbound struct {
 	peers   *peerTable
-	sockets map[subnet.Family]*socket
-	port    uint16
+	batches map[subnet.Family]*batch
 	mtu     int
-
-	buffers [][]byte
-	sizes   [maxSplit]int
-
-	call     *batchCall
-	to       sockaddr
-	data     [maxSplit]unix.Iovec
-	controls [maxSplit]segmentSize
-	messages [maxSplit]message
+	// buffer holds one turn's packets, one after the other, until they are sent.
+	buffer []byte
 }
 
-// newOutbound packs its buffers an MTU apart, and lets each reach into those after it. The device's
-// MTU may for a moment be larger than ours, and the library panics on a buffer that is too short.
-func newOutbound(peers *peerTable, sockets map[subnet.Family]*socket, port uint16, mtu int) *outbound {
-	return &outbound{peers: peers, sockets: sockets, port: port, mtu: mtu, buffers: carve(maxSplit, mtu, largest), call: newBatchCall(unix.SYS_SENDMMSG)}
-}
-
-// carve returns count buffers of one size, each a stride after the last.
-func carve(count, stride, size int) [][]byte {
-	all, buffers := make([]byte, (count-1)*stride+size), make([][]byte, count)
-	for i := range buffers {
-		buffers[i] = all[i*stride:][:size:size]
+func newOutbound(peers *peerTable, sockets []*socket, mtu int) *outbound {
+	o := &outbound{peers: peers, batches: map[subnet.Family]*batch{}, mtu: mtu, buffer: make([]byte, turnBytes+offload.HeaderSize+offload.Largest)}
+	for _, s := range sockets {
+		o.batches[s.family] = &batch{socket: s, lost: &peers.drops[sendFailed]}
 	}
-	return buffers
+	return o
 }
 
-func (o *outbound) run(q queue) error {
-	for {
-		n, err := q.Read(o.buffers, o.sizes[:], 0)
-		// Any other error is that of one packet which could not be split.
-		if err != nil && (errors.Is(err, os.ErrClosed) || errors.As(err, new(*fs.PathError))) {
+func (o *outbound) turn(queue int) error {
+	defer o.flush()
+	for used, count := 0, 0; used <= turnBytes && count < turnPackets; count++ {
+		switch n, err := unix.Read(queue, o.buffer[used:][:offload.HeaderSize+offload.Largest]); {
+		case err == nil:
+			o.add(o.buffer[used:][:n])
+			used += n
+		case errors.Is(err, unix.EAGAIN):
+			return nil
+		case errors.Is(err, unix.EINVAL):
+			// The kernel could not describe one packet.
+			o.peers.drops[oversized].Add(1)
+		default:
 			return fmt.Errorf("read from %s: %w", layout.TUN, err)
 		}
-		if n > 0 && o.sizes[0] <= o.mtu {
-			o.send(n)
-		} else {
-			o.peers.drops[oversized].Add(uint64(max(n, 1)))
-		}
 	}
+	return nil
 }
 
-// send sends the packets of one read. They were cut from one large packet, so they have one
-// destination, and one size but for the last.
-func (o *outbound) send(count int) {
-	node, ok := o.peers.nodeFor(o.buffers[0][:o.sizes[0]])
+func (o *outbound) add(data []byte) {
+	s, ok := offload.Split(data)
+	// The device's MTU may for a moment be larger than ours.
+	if !ok || min(s.HeaderSize+s.Size, len(s.Packet)) > o.mtu {
+		o.peers.drops[oversized].Add(uint64(max(s.Count, 1)))
+		return
+	}
+	node, ok := o.peers.nodeFor(s.Packet)
 	if !ok {
 		// The kernel's own multicasts, which every link gets, are no loss.
-		if dst, _ := destination(o.buffers[0][:o.sizes[0]]); !dst.IsMulticast() {
-			o.peers.drops[noPeer].Add(uint64(count))
+		if dst, _ := destination(s.Packet); !dst.IsMulticast() {
+			o.peers.drops[noPeer].Add(uint64(s.Count))
 		}
 		return
 	}
-	s := o.sockets[subnet.FamilyOf(node)]
-	o.to.set(node, o.port)
-	for i := range count {
-		o.data[i].Base = &o.buffers[i][0]
-		o.data[i].SetLen(o.sizes[i])
-	}
-	sent := 0
-	if s.segments && count > 1 {
-		sent = o.sendFrom(s, 0, count, min(maxSegments, maxPayload/o.sizes[0]))
-	}
-	// The kernel refuses to segment for a path with a smaller MTU, or through IPsec. It takes
-	// the same datagrams one by one, and fragments them.
-	if sent < count {
-		o.peers.drops[sendFailed].Add(uint64(count - o.sendFrom(s, sent, count, 1)))
+	b := o.batches[subnet.FamilyOf(node)]
+	for i := range s.Count {
+		header := b.reserve(s.HeaderSize)
+		b.add(node, header, s.Cut(i, header))
 	}
 }
 
-// sendFrom sends the packets from first up to end, perMessage to a message, and returns the
-// index of the first that was not sent.
-func (o *outbound) sendFrom(s *socket, first, end, perMessage int) int {
-	perMessage = max(perMessage, 1)
-	n := 0
-	for i := first; i < end; i, n = i+perMessage, n+1 {
-		var control *segmentSize
-		if perMessage > 1 {
-			control = &o.controls[n]
-			*control = segmentSize{header: unix.Cmsghdr{Level: unix.SOL_UDP, Type: unix.UDP_SEGMENT}, size: uint32(o.sizes[i])}
-			control.header.SetLen(unix.CmsgLen(2))
-		}
-		o.messages[n].set(&o.to, o.data[i:min(i+perMessage, end)], control)
+func (o *outbound) flush() {
+	for _, b := range o.batches {
+		b.flush()
 	}
-	for o.call.messages = o.messages[:n]; len(o.call.messages) > 0; o.call.messages = o.call.messages[o.call.done:] {
-		if s.raw.Write(o.call.attempt) != nil || o.call.errno != 0 {
-			break
-		}
-	}
-	return min(first+(n-len(o.call.messages))*perMessage, end)
 }

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -20,33 +18,27 @@ const socketBuffer = 4 << 20
 // A socket is one of those that share the tunnel's port. The kernel gives each peer's datagrams
 // to one of them, so they stay in order.
 type socket struct {
-	file *os.File
-	raw  syscall.RawConn
+	fd     int
+	family subnet.Family
+	port   uint16
 	// segments says that the kernel cuts one large send into datagrams.
 	segments bool
 }
 
-// socketSets holds, for each queue, a socket of each family.
-type socketSets []map[subnet.Family]*socket
-
-func listen(underlay backend.Underlay, port uint16, count int) (socketSets, error) {
-	sets := make(socketSets, count)
-	for i := range sets {
-		sets[i] = map[subnet.Family]*socket{}
-		for family, uplink := range underlay {
-			local := netip.AddrPortFrom(uplink.Addr, port)
-			s, err := openSocket(local)
-			if errors.Is(err, unix.EADDRINUSE) {
-				err = fmt.Errorf("%w; stop what listens there, such as flanneld, or change Backend.Port", err)
-			}
-			if err != nil {
-				sets.close()
-				return nil, fmt.Errorf("listen on UDP %s: %w", local, err)
-			}
-			sets[i][family] = s
+// listen opens one socket of each family. It returns those that it has, also with an error.
+func listen(underlay backend.Underlay, port uint16) (sockets []*socket, _ error) {
+	for _, uplink := range underlay {
+		local := netip.AddrPortFrom(uplink.Addr, port)
+		s, err := openSocket(local)
+		if errors.Is(err, unix.EADDRINUSE) {
+			err = fmt.Errorf("%w; stop what listens there, such as flanneld, or change Backend.Port", err)
 		}
+		if err != nil {
+			return sockets, fmt.Errorf("listen on UDP %s: %w", local, err)
+		}
+		sockets = append(sockets, s)
 	}
-	return sets, nil
+	return sockets, nil
 }
 
 func openSocket(local netip.AddrPort) (*socket, error) {
@@ -66,27 +58,20 @@ func openSocket(local netip.AddrPort) (*socket, error) {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, option, socketBuffer)
 	}
 	_ = unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_GRO, 1)
-	s := &socket{segments: unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil, file: os.NewFile(uintptr(fd), "udp")}
-	s.raw, err = s.file.SyscallConn()
-	return s, err
+	return &socket{fd, subnet.FamilyOf(local.Addr()), local.Port(), unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil}, nil
 }
 
-func (sets socketSets) all() []*socket {
-	var all []*socket
-	for _, set := range sets {
-		for _, s := range set {
-			all = append(all, s)
-		}
+func closeSockets(sockets []*socket) {
+	for _, s := range sockets {
+		closeAll(s.fd)
 	}
-	return all
 }
 
-func (sets socketSets) offloads() bool { return sets.all()[0].segments }
-
-func (sets socketSets) close() {
-	for _, s := range sets.all() {
-		_ = s.file.Close() // Only a second close fails.
-	}
+// call is sendmmsg or recvmmsg, and returns how many messages passed. The net package has neither, and
+// x/net's allocate.
+func (s *socket) call(number uintptr, messages []message) int {
+	n, _, _ := unix.Syscall6(number, uintptr(s.fd), uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)), 0, 0, 0)
+	return max(int(n), 0)
 }
 
 // A message is the kernel's struct mmsghdr.
@@ -101,6 +86,11 @@ type segmentSize struct {
 	header unix.Cmsghdr
 	size   uint32
 	_      uint32
+}
+
+func (c *segmentSize) set(size int) {
+	*c = segmentSize{header: unix.Cmsghdr{Level: unix.SOL_UDP, Type: unix.UDP_SEGMENT}, size: uint32(size)}
+	c.header.SetLen(unix.CmsgLen(2))
 }
 
 // A sockaddr has room for the address of either family.
@@ -131,23 +121,4 @@ func (m *message) set(name *sockaddr, data []unix.Iovec, control *segmentSize) {
 		m.header.Control = (*byte)(unsafe.Pointer(control))
 		m.header.SetControllen(int(unsafe.Sizeof(*control)))
 	}
-}
-
-// A batchCall is sendmmsg or recvmmsg. The net package has neither, and x/net's allocate.
-type batchCall struct {
-	messages []message
-	done     int
-	errno    syscall.Errno
-	// attempt is made once, since a closure for each call would be an allocation.
-	attempt func(fd uintptr) bool
-}
-
-func newBatchCall(number uintptr) *batchCall {
-	c := new(batchCall)
-	c.attempt = func(fd uintptr) bool {
-		n, _, errno := unix.Syscall6(number, fd, uintptr(unsafe.Pointer(&c.messages[0])), uintptr(len(c.messages)), 0, 0, 0)
-		c.done, c.errno = max(int(n), 0), errno
-		return errno != unix.EAGAIN
-	}
-	return c
 }

@@ -1,8 +1,8 @@
 // Package udp carries pod traffic in UDP datagrams that the daemon itself sends and receives. As in
 // flannel, a datagram is one bare IP packet.
 //
-//	outbound: TUN queue -> split -> find the peer -> sendmmsg, with UDP segmentation
-//	inbound:  recvmmsg, with UDP GRO -> check the sender -> coalesce -> TUN
+//	outbound: TUN queue -> find the peer -> split -> sendmmsg, with UDP segmentation
+//	inbound:  recvmmsg, with UDP GRO -> check the sender -> join -> TUN
 //
 // Only the peers' subnets are routed to the TUN device, so the kernel answers with ICMP for the
 // rest of the network, for a spent TTL and for a packet over the MTU. The device outlives the
@@ -15,7 +15,6 @@ import (
 	"log/slog"
 	"net/netip"
 	"runtime"
-	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -31,8 +30,10 @@ import (
 const (
 	// overhead is the UDP header.
 	overhead = 8
-	// maxQueues keeps a large machine from spending memory on queues that a link cannot fill.
-	maxQueues = 16
+	// maxWorkers keeps a large machine from spending memory on more than a link can keep busy.
+	maxWorkers = 8
+	// queues is how many the device has. Two flows share one with a chance of one in so many.
+	queues = 64
 )
 
 // Backend implements backend.Backend.
@@ -46,9 +47,6 @@ type Backend struct {
 	peers    peerTable
 	// index is the device's, as of the last Sync.
 	index int
-	// attaching keeps the descriptor that creates the device from being open while the queues
-	// attach: the first descriptor fixes the packet format for all.
-	attaching sync.Mutex
 }
 
 // New checks the options and changes nothing.
@@ -71,9 +69,7 @@ func (*Backend) Data(subnet.Family) json.RawMessage { return nil }
 // Sync makes the kernel hold the device, and both it and the proxy know exactly these peers.
 func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 	b.peers.replace(self.Subnets(), peers)
-	b.attaching.Lock()
 	link, err := ensureDevice()
-	b.attaching.Unlock()
 	if err != nil {
 		return err
 	}
@@ -99,32 +95,31 @@ func (b *Backend) Update(gone, come []subnet.Block) error {
 
 // Run forwards packets until the context ends or the device goes.
 func (b *Backend) Run(ctx context.Context) error {
-	count := min(runtime.GOMAXPROCS(0), maxQueues)
-	sockets, err := listen(b.underlay, b.port, count)
-	if err != nil {
-		return err
+	// The pods need cores too.
+	workers := make([]worker, min(max(runtime.GOMAXPROCS(0)/2, 1), maxWorkers))
+	for i := range workers {
+		sockets, err := listen(b.underlay, b.port)
+		defer closeSockets(sockets)
+		if workers[i].sockets = sockets; err != nil {
+			return err
+		}
 	}
-	defer sockets.close()
-	b.attaching.Lock()
-	device, err := attach(count, count*len(b.underlay))
-	b.attaching.Unlock()
+	device, err := attach(queues, len(workers))
 	if err != nil {
 		return err
 	}
 	defer device.close()
-	b.log.Info("forwarding through TUN", "device", layout.TUN, "queues", count,
-		"tunOffloads", device.refusal == nil, "udpOffloads", sockets.offloads(), "refusal", device.refusal)
+	for i, queue := range device.readers {
+		w := &workers[i%len(workers)]
+		w.queues = append(w.queues, queue)
+	}
+	b.log.Info("forwarding through TUN", "device", layout.TUN, "workers", len(workers), "tunOffloads", device.joins.TCP, "udpOffloads", workers[0].sockets[0].segments)
 
 	g, running := errgroup.WithContext(ctx)
-	for i, queue := range device.readers {
-		g.Go(func() error { return newOutbound(&b.peers, sockets[i], b.port, b.mtu).run(queue) })
+	for i, w := range workers {
+		w.out, w.in = newOutbound(&b.peers, w.sockets, b.mtu), newInbound(&b.peers, device.joins, writerTo(device.writers[i]))
+		g.Go(func() error { return w.run(running) })
 	}
-	for i, s := range sockets.all() {
-		g.Go(func() error { return newInbound(&b.peers, device.writers[i]).run(s) })
-	}
-	<-running.Done()
-	device.close()
-	sockets.close()
 	if err := g.Wait(); ctx.Err() == nil {
 		return err
 	}

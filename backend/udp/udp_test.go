@@ -3,13 +3,14 @@ package udp
 import (
 	"bytes"
 	"net/netip"
-	"os"
 	"slices"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
 	"twill/backend"
+	"twill/backend/udp/internal/offload"
 	"twill/internal/lab/labtest"
 	"twill/subnet"
 )
@@ -82,91 +83,62 @@ func FuzzDestination(f *testing.F) {
 	})
 }
 
-// A sink notes the sizes of the packets that are written to it.
-type sink struct{ sizes []int }
-
-func (s *sink) Write(buffers [][]byte, offset int) (int, error) {
-	for _, b := range buffers {
-		s.sizes = append(s.sizes, len(b)-offset)
-	}
-	return 0, nil
-}
-
-func (*sink) Read([][]byte, []int, int) (int, error) { return 0, os.ErrClosed }
-func (*sink) File() *os.File                         { return nil }
-func (*sink) Close() error                           { return nil }
-
-// The node is its own peer here, so one read's packets go out of a real socket and back into it.
+// The node is its own peer here, so a turn's packets go out of a real socket and back into it.
 func TestPacketsCrossASocketWholeAndWithoutAllocation(t *testing.T) {
 	for _, tc := range [][2]string{{"127.0.0.1", "10.1.0.0/24"}, {"::1", "fd00::/64"}} {
 		for _, segments := range []bool{true, false} {
 			self, own := netip.MustParseAddr(tc[0]), netip.MustParsePrefix(tc[1])
-			var sockets socketSets
+			var sockets []*socket
 			labtest.Check(t, labtest.Namespace(t).Do(func() (err error) {
-				sockets, err = listen(backend.Underlay{subnet.FamilyOf(self): {Addr: self}}, 8285, 1)
+				sockets, err = listen(backend.Underlay{subnet.FamilyOf(self): {Addr: self}}, 8285)
 				return err
 			}))
-			defer sockets.close()
-			s, peers, written := sockets.all()[0], new(peerTable), &sink{make([]int, 0, maxSplit)}
+			defer closeSockets(sockets)
+			s, peers := sockets[0], new(peerTable)
 			s.segments = s.segments && segments
 			peers.replace([]netip.Prefix{own}, []subnet.Block{{Subnet: own, PublicIP: self}})
-			out, in := newOutbound(peers, sockets[0], 8285, 1472), newInbound(peers, written)
-			want := append(slices.Repeat([]int{1400}, 69), 100) // more than one send may hold
-			for i, size := range want {
-				out.sizes[i] = copy(out.buffers[i], packetTo(own.Addr().Next(), size))
+			// More than one message may hold, a short one that ends a message, and a longer one that cannot follow.
+			want := append(slices.Repeat([]int{1400}, 69), 100, 100, 200)
+			var packets [][]byte
+			for _, size := range want {
+				packets = append(packets, append(make([]byte, offload.HeaderSize), packetTo(own.Addr().Next(), size)...))
 			}
+			got := make([]int, 0, len(want))
+			out, in := newOutbound(peers, sockets, 1472), newInbound(peers, offload.Kinds{}, func(parts [][]byte) { got = append(got, len(parts[1])) })
 			allocations := testing.AllocsPerRun(20, func() {
-				written.sizes = written.sizes[:0]
-				for out.send(len(want)); len(written.sizes) < len(want); {
-					labtest.Check(t, in.receive(s))
+				for _, p := range packets {
+					out.add(p)
+				}
+				out.flush()
+				got = got[:0]
+				for deadline := time.Now().Add(labtest.Patience()); len(got) < len(want) && time.Now().Before(deadline); {
+					in.turn(s)
 				}
 			})
-			if allocations != 0 || !slices.Equal(written.sizes, want) {
-				t.Errorf("over %s, segments %t: %v allocations, and packets of %v", self, segments, allocations, written.sizes)
+			if allocations != 0 || !slices.Equal(got, want) {
+				t.Errorf("over %s, segments %t: %v allocations, and packets of %v", self, segments, allocations, got)
 			}
 		}
 	}
-}
-
-// A tap passes packets on to a real TUN queue, whose coalescing reads their headers, and keeps copies.
-type tap struct {
-	queue
-	packets [][]byte
-}
-
-func (t *tap) Write(buffers [][]byte, offset int) (int, error) {
-	for _, b := range buffers {
-		t.packets = append(t.packets, bytes.Clone(b[offset:]))
-	}
-	return t.queue.Write(buffers, offset)
 }
 
 func FuzzInbound(f *testing.F) {
-	labtest.NeedTUN(f)
-	device := new(tap)
-	labtest.Check(f, labtest.Namespace(f).Do(func() error {
-		a, err := attach(1, 1)
-		if err == nil {
-			device.queue = a.writers[0]
-			f.Cleanup(a.close)
-		}
-		return err
-	}))
 	own, third, peer := netip.MustParsePrefix("10.1.0.0/24"), netip.MustParsePrefix("10.3.0.0/24"), netip.MustParseAddr("192.0.2.2")
 	peers := new(peerTable)
 	peers.replace([]netip.Prefix{own, netip.MustParsePrefix("fd00::/64")},
 		[]subnet.Block{{Subnet: netip.MustParsePrefix("10.2.0.0/24"), PublicIP: peer}, {Subnet: third, PublicIP: peer.Next()}})
-	in := newInbound(peers, device)
+	var written [][]byte
+	in := newInbound(peers, offload.Kinds{TCP: true, UDP: true}, func(parts [][]byte) { written = append(written, slices.Concat(parts[1:]...)) })
 	for from := range byte(4) {
 		segment := slices.Concat([]byte{0x45, 0, 0, 44, 0, 0, 0x40, 0, 64, 6, 0, 0, 10, from, 0, 2, 10, 1, 0, 2}, make([]byte, 12), []byte{0x50, 0x10}, make([]byte, 10))
 		f.Add(bytes.Repeat(segment, 3), uint16(len(segment)))
 	}
 	f.Add(packetTo(netip.MustParseAddr("fd00::2"), 60), uint16(0))
 	f.Fuzz(func(t *testing.T, data []byte, size uint16) {
-		device.packets = nil
-		in.take(peer, data[:min(len(data), largest)], int(size))
+		written = nil
+		in.take(peer, bytes.Clone(data[:min(len(data), offload.Largest)]), int(size))
 		in.flush()
-		for _, packet := range device.packets {
+		for _, packet := range written {
 			if dst, _ := destination(packet); dst.Is4() && (!own.Contains(dst) || own.Contains(source(packet)) || third.Contains(source(packet))) {
 				t.Fatalf("let in a packet from %s to %s", source(packet), dst)
 			}

@@ -13,6 +13,7 @@ import (
 	"twill/internal/ipmath"
 	"twill/internal/kernel"
 	"twill/internal/layout"
+	"twill/internal/peerdata"
 	"twill/internal/repair"
 	"twill/subnet"
 )
@@ -28,11 +29,11 @@ type device struct {
 // newDevice keeps the MAC that peers know: the existing device's, or else the last one published.
 func newDevice(c subnet.BackendConfig, uplink backend.Uplink, mtu int, previous subnet.Block, o backend.Options) (*device, error) {
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.MTU, attrs.HardwareAddr = layout.VXLAN(subnet.FamilyOf(uplink.Addr), c.VNI), mtu, kernel.RandomMAC()
+	attrs.Name, attrs.MTU, attrs.HardwareAddr = layout.Tunnel(c, subnet.FamilyOf(uplink.Addr)), mtu, kernel.RandomMAC()
 	link, err := kernel.FindLink(attrs.Name)
 	if existing, ok := link.(*netlink.Vxlan); ok {
 		attrs.HardwareAddr = existing.HardwareAddr
-	} else if published, err := parseMAC(previous.BackendData); err == nil {
+	} else if published, err := peerdata.ParseMAC(previous.BackendData); err == nil {
 		attrs.HardwareAddr = published[:]
 	}
 	return &device{witness: o.Witness, want: netlink.Vxlan{

@@ -9,9 +9,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/kernel"
+	"twill/internal/peerdata"
 	"twill/internal/plan"
 	"twill/subnet"
 )
+
+type mac = peerdata.MAC
 
 // entries is a device's permanent neighbour and forwarding entries.
 type entries struct {
@@ -26,7 +29,7 @@ func desiredEntries(family subnet.Family, peers []subnet.Block) entries {
 		if subnet.FamilyOf(peer.Subnet.Addr()) != family {
 			continue
 		}
-		if m, err := parseMAC(peer.BackendData); err == nil {
+		if m, err := peerdata.ParseMAC(peer.BackendData); err == nil {
 			e.neighbours[peer.Subnet.Addr()], e.forwarding[m] = m, peer.PublicIP
 		}
 	}

@@ -8,14 +8,13 @@ package vxlan
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
-	"net"
 
 	"twill/backend"
 	"twill/backend/internal/routes"
 	"twill/internal/kernel"
+	"twill/internal/peerdata"
 	"twill/internal/repair"
 	"twill/subnet"
 )
@@ -38,7 +37,7 @@ func New(o backend.Options) (*Backend, error) {
 		return nil, err
 	}
 	b := &Backend{config: o.Network.Backend, mtu: mtu, devices: map[subnet.Family]*device{}}
-	b.routes = routes.New(o, b.route)
+	b.routes = routes.New(o, routes.DirectOr(o, b.route))
 	for family, uplink := range o.Underlay {
 		previous, _ := o.Previous.Block(family)
 		if b.devices[family], err = newDevice(b.config, uplink, mtu, previous, o); err != nil {
@@ -92,26 +91,8 @@ func (*Backend) Run(ctx context.Context) error {
 }
 
 func (b *Backend) route(peer subnet.Block) (kernel.Route, error) {
-	if b.config.DirectRouting {
-		if route, err := routes.Direct(peer); err == nil {
-			return route, nil
-		}
-	}
-	if _, err := parseMAC(peer.BackendData); err != nil {
+	if _, err := peerdata.ParseMAC(peer.BackendData); err != nil {
 		return kernel.Route{}, err
 	}
 	return kernel.Route{Link: b.devices[subnet.FamilyOf(peer.Subnet.Addr())].index, Gateway: peer.Subnet.Addr(), OnLink: true}, nil
-}
-
-type mac [6]byte
-
-// parseMAC reads a node's backend data.
-func parseMAC(data json.RawMessage) (mac, error) {
-	var fields struct{ VtepMAC string }
-	if json.Unmarshal(data, &fields) == nil {
-		if addr, _ := net.ParseMAC(fields.VtepMAC); len(addr) == len(mac{}) && addr[0]&1 == 0 && mac(addr) != (mac{}) {
-			return mac(addr), nil
-		}
-	}
-	return mac{}, errors.New("its lease has no usable VtepMAC; restart its daemon")
 }

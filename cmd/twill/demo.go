@@ -33,18 +33,10 @@ func newDemoCommand() *cobra.Command {
 			return runDemo(cmd, o)
 		},
 	}
-	cmd.Flags().Var(valueOf(&o.Backend, "type", parseBackend), "backend", "vxlan, host-gw or udp")
+	cmd.Flags().Var(valueOf(&o.Backend, "type", subnet.ParseBackendType), "backend", "vxlan, host-gw, udp, wireguard or ipip")
 	cmd.Flags().Var(textValue(&engine, "engine"), "services", "auto, ipvs, nftables or userspace")
 	cmd.Flags().BoolVar(&o.Keep, "keep", false, "open a shell in the running cluster")
 	return cmd
-}
-
-func parseBackend(text string) (subnet.BackendType, error) {
-	switch t := subnet.BackendType(strings.ToLower(text)); t {
-	case subnet.VXLAN, subnet.HostGW, subnet.UDP:
-		return t, nil
-	}
-	return "", errors.New("use one of vxlan, host-gw, udp")
 }
 
 func runDemo(cmd *cobra.Command, o demo.Options) error {

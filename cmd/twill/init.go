@@ -40,7 +40,7 @@ func newInitCommand() *cobra.Command {
 	cmd.Flags().Lookup("etcd-endpoints").Hidden = false
 	cmd.Flags().DurationVar(&f.certificateLife, "certificate-ttl", 365*24*time.Hour, "life of the nodes' certificates, which are renewed after a third of it")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		backend, err := parseBackend(cmp.Or(f.network.backend, string(subnet.VXLAN)))
+		backend, err := subnet.ParseBackendType(cmp.Or(f.network.backend, string(subnet.VXLAN)))
 		if err != nil {
 			return usagef("--backend: %w", err)
 		}

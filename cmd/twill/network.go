@@ -47,7 +47,7 @@ type networkEdit struct {
 func (e *networkEdit) addFlags(flags *pflag.FlagSet) {
 	flags.Var(listOf(&e.networks, "cidrs", parsePrefix), "network", "the pod network: a range of either family, or one of each")
 	flags.Var(listOf(&e.services, "cidrs", parsePrefix), "service-network", "the range of cluster IPs, likewise")
-	flags.StringVar(&e.backend, "backend", "", "`type` of backend: vxlan (a new network's default), host-gw or udp")
+	flags.StringVar(&e.backend, "backend", "", "`type` of backend: vxlan (a new network's default), host-gw, udp, wireguard or ipip")
 	flags.Uint16Var(&e.mtu, "mtu", 0, "`size` of the largest packet between nodes, where the path is narrower than the uplink")
 	flags.StringVar(&e.domain, "cluster-domain", "", "`domain` of the services' names; by default cluster.local")
 }
@@ -239,8 +239,14 @@ func printNetwork(w io.Writer, c subnet.Config) error {
 		rows = append(rows, []string{"Pods", fmt.Sprintf("%s, in subnets from %s to %s", r.Network, r.First, r.Last)})
 	}
 	backend := string(c.Backend.Type)
-	if c.Backend.Port != 0 {
-		backend += fmt.Sprintf(", UDP port %d", c.Backend.Port)
+	first, last := c.Backend.PortOf(c.Ranges[0].Family()), c.Backend.PortOf(c.Ranges[len(c.Ranges)-1].Family())
+	if first != last {
+		backend += fmt.Sprintf(", UDP ports %d and %d", first, last)
+	} else if first != 0 {
+		backend += fmt.Sprintf(", UDP port %d", first)
+	}
+	if c.Backend.FastPath {
+		backend += ", fast path"
 	}
 	if c.Backend.DirectRouting {
 		backend += ", direct routing"

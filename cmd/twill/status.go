@@ -61,6 +61,9 @@ func (p *page) status(s localapi.Status) {
 	rows := [][]string{{"Node", s.Node + ", " + state}}
 	if s.Backend != "" {
 		rows = append(rows, []string{"Subnets", joined(s.Subnets)}, []string{"Backend", fmt.Sprintf("%s, MTU %d", s.Backend, s.MTU)})
+		if s.FastPath != "" {
+			rows = append(rows, []string{"Fast path", s.FastPath})
+		}
 		for _, u := range s.Uplinks {
 			text := fmt.Sprintf("%s on %s", u.Address, u.Interface)
 			if u.PublicIP != u.Address {

@@ -108,6 +108,10 @@ func (p *page) trace(t *trace.Trace) {
 			last = h
 		}
 	}
+	if t.Unread != "" {
+		p.WriteString("\n")
+		p.say("", "Some firewall rules could not be read, and are left out of account: "+t.Unread+".")
+	}
 	if probe := t.Probe; probe != nil {
 		text := fmt.Sprintf("The probe was %s", probe.Outcome)
 		if probe.Error != "" {
@@ -157,7 +161,7 @@ func (p *page) hop(h, last trace.Hop) {
 		p.say(indent, fmt.Sprintf("packet %s > %s", trace.Show(h.From), trace.Show(h.To)))
 	}
 	if h.Outer != nil && last.Outer == nil {
-		p.say(indent, fmt.Sprintf("in UDP %s > %s", h.Outer.From, h.Outer.To))
+		p.say(indent, fmt.Sprintf("in %s %s > %s", map[bool]string{true: "IP", false: "UDP"}[h.Outer.To.Port() == 0], h.Outer.From, trace.Show(h.Outer.To)))
 	}
 	if h.Command != "" {
 		p.command(hopIndent, h.Command)

@@ -2,6 +2,7 @@
 package diagnose
 
 import (
+	"fmt"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -9,6 +10,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/firewall"
+	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/subnet"
 	"twill/svc"
@@ -55,13 +57,21 @@ func (n *Node) MTU() int { return n.Firewall.MTU }
 
 // Tunnel returns the device that carries an address's family, or "".
 func (n *Node) Tunnel(addr netip.Addr) string {
-	tunnels := layout.Tunnels(n.Network)
-	if len(tunnels) == 0 {
-		return ""
-	} else if addr.Is4() {
-		return tunnels[0]
+	return layout.Tunnel(n.Network.Backend, subnet.FamilyOf(addr))
+}
+
+// TunnelPort names what must pass between nodes for the pods of one family.
+func (n *Node) TunnelPort(f subnet.Family) string {
+	if n.Network.Backend.Type == subnet.IPIP {
+		return "IP protocol 4"
 	}
-	return tunnels[len(tunnels)-1]
+	return fmt.Sprint("UDP port ", n.Network.Backend.PortOf(f))
+}
+
+// CarriedByDaemon reports whether the tunnel for an address's family is a TUN device.
+func (n *Node) CarriedByDaemon(addr netip.Addr) bool {
+	link, _ := kernel.FindLink(n.Tunnel(addr)) // One that cannot be read has its own finding.
+	return link != nil && link.Type() == "tuntap"
 }
 
 // NameOf names a lease's node for people. One that runs flannel has no name.

@@ -27,7 +27,9 @@ func (n *Node) Blocked(hook firewall.Hook, v firewall.Verdict) *Finding {
 	// What must pass is the tunnel's port, or else the pod network, or else one destination.
 	what, port, ranges := "pod traffic", uint16(0), []netip.Prefix{r.Network}
 	switch {
-	case n.Tunnel(p.To.Addr()) != "" && p.To.Port() == n.Network.Backend.Port:
+	case p.IPIP:
+		what, ranges = "the tunnel's packets, of IP protocol 4", nil
+	case p.Outer:
 		what, port, ranges = fmt.Sprintf("the tunnel's port, UDP %d", p.To.Port()), p.To.Port(), nil
 	case p.ForIPVS && !p.Local(p.To.Addr()):
 		what, ranges = "service traffic on its way into IPVS", append(ranges, netip.PrefixFrom(p.To.Addr(), p.To.Addr().BitLen()))
@@ -40,7 +42,7 @@ func (n *Node) Blocked(hook firewall.Hook, v firewall.Verdict) *Finding {
 		what, port, ranges = fmt.Sprintf("%s port %d", strings.ToUpper(p.Protocol.String()), p.To.Port()), p.To.Port(), nil
 	}
 	f := Found(ForeignDrop, "A firewall %s %s", map[firewall.Fate]string{firewall.Dropped: "drops", firewall.Rejected: "rejects"}[v.Fate], what).
-		Seen("A %s packet from %s to %s ends at the %s hook, by %s", strings.ToUpper(p.Protocol.String()), p.From.Addr(), p.To.Addr(), hook, c)
+		Seen("A %s packet from %s to %s ends at the %s hook, by %s", map[bool]string{true: "tunnel", false: strings.ToUpper(p.Protocol.String())}[p.IPIP], p.From.Addr(), p.To.Addr(), hook, c)
 	if c.Comment != "" {
 		f.Seen("Its comment is %q", c.Comment)
 	}
@@ -55,6 +57,19 @@ func opening(c firewall.Cause, hook firewall.Hook, p firewall.Packet, port uint1
 		chain = "DOCKER-USER"
 	}
 	ip, route := map[bool]string{true: "ip", false: "ip6"}[p.To.Addr().Is4()], map[bool]string{true: "route "}[hook == firewall.Forward]
+	if p.IPIP {
+		switch {
+		case c.Owner == firewall.Firewalld:
+			add("firewall-cmd --permanent --add-protocol=4")
+		case c.Owner == firewall.UFW:
+			// ufw has no name for the protocol.
+			add("ufw allow from %v to %v", p.From.Addr(), p.To.Addr())
+		case c.Program != "":
+			add("%v -t %v -I %v -p 4 -j ACCEPT", c.Program, c.Table, chain)
+		default:
+			add("nft insert rule %v %v %v ip protocol 4 accept", c.Family, c.Table, chain)
+		}
+	}
 	if port != 0 {
 		switch {
 		case c.Owner == firewall.Firewalld:

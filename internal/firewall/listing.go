@@ -12,7 +12,10 @@ import (
 	"github.com/google/nftables/userdata"
 	"github.com/google/nftables/xt"
 
+	"golang.org/x/sys/unix"
+
 	"twill/internal/ipmath"
+
 	"twill/svc"
 )
 
@@ -125,6 +128,9 @@ func legacyMatch(f family, option, value string, inverted bool) clause {
 		}
 		return compare(meta(nftables.TypeIFName, map[string]expr.MetaKey{"-i": expr.MetaKeyIIFNAME, "-o": expr.MetaKeyOIFNAME}[option]), op, []byte(name))
 	case "-p":
+		if value == "4" || value == "ipencap" || value == "ipv4" {
+			return compare(protocol(), op, []byte{unix.IPPROTO_IPIP})
+		}
 		var p svc.Protocol
 		if p.UnmarshalText([]byte(value)) != nil {
 			return compare(protocol(), op, []byte{0}) // No packet that is asked about has it.

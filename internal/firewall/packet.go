@@ -34,6 +34,8 @@ type Packet struct {
 	From, To netip.AddrPort
 	Protocol svc.Protocol
 	Reply    bool
+	// Outer says that it is a tunnel's own, and IPIP that it has that protocol in place of Protocol.
+	Outer, IPIP bool
 	// Original is where the connection was going when it came to this node.
 	Original netip.AddrPort
 	// In and Out name links.
@@ -52,6 +54,13 @@ func (p Packet) family() byte {
 		return unix.NFPROTO_IPV4
 	}
 	return unix.NFPROTO_IPV6
+}
+
+func (p Packet) protocol() byte {
+	if p.IPIP {
+		return unix.IPPROTO_IPIP
+	}
+	return p.Protocol.Number()
 }
 
 // anyPort stands for one that a client's kernel picks.
@@ -110,9 +119,9 @@ func (p Packet) header(base expr.PayloadBase) []byte {
 	case base != expr.PayloadBaseNetworkHeader:
 		return nil
 	case p.To.Addr().Is4():
-		return append([]byte{0x45, 0, 0, 40, 0, 0, 0x40, 0, ttl, p.Protocol.Number(), 0, 0}, addrs...)
+		return append([]byte{0x45, 0, 0, 40, 0, 0, 0x40, 0, ttl, p.protocol(), 0, 0}, addrs...)
 	default:
-		return append([]byte{0x60, 0, 0, 0, 0, 20, p.Protocol.Number(), ttl}, addrs...)
+		return append([]byte{0x60, 0, 0, 0, 0, 20, p.protocol(), ttl}, addrs...)
 	}
 }
 
@@ -163,7 +172,7 @@ func (m *machine) meta(key expr.MetaKey) []byte {
 	case expr.MetaKeyNFPROTO:
 		return []byte{p.family()}
 	case expr.MetaKeyL4PROTO:
-		return []byte{p.Protocol.Number()}
+		return []byte{p.protocol()}
 	case expr.MetaKeyPROTOCOL:
 		return binary.BigEndian.AppendUint16(nil, map[bool]uint16{true: unix.ETH_P_IP, false: unix.ETH_P_IPV6}[p.To.Addr().Is4()])
 	case expr.MetaKeyPKTTYPE:

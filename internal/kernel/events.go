@@ -23,6 +23,7 @@ const (
 	Anything Subject = iota
 	// Node is a link other than a pod's, an address, or a policy rule.
 	Node
+	// PodLink is also any link's queueing discipline.
 	PodLink
 	OneRoute
 	// Entry is a neighbour or a forwarding entry of a tunnel.
@@ -51,7 +52,7 @@ func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
 	socket := os.NewFile(uintptr(fd), "netlink")
 	defer socket.Close()
 	const groups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
-		unix.RTMGRP_IPV4_RULE | 1<<(unix.RTNLGRP_IPV6_RULE-1)
+		unix.RTMGRP_TC | unix.RTMGRP_IPV4_RULE | 1<<(unix.RTNLGRP_IPV6_RULE-1)
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
@@ -98,6 +99,10 @@ func parseEvent(m syscall.NetlinkMessage, tunnels map[int]bool) (e Event, matter
 		if strings.HasPrefix(string(attributes(m.Data, unix.SizeofIfInfomsg)[unix.IFLA_IFNAME]), "veth") {
 			return Event{Subject: PodLink}, true
 		}
+	case unix.RTM_NEWQDISC, unix.RTM_DELQDISC:
+		return Event{Subject: PodLink}, true
+	case unix.RTM_NEWTCLASS, unix.RTM_DELTCLASS, unix.RTM_NEWTFILTER, unix.RTM_DELTFILTER, unix.RTM_NEWACTION, unix.RTM_DELACTION, unix.RTM_NEWCHAIN, unix.RTM_DELCHAIN:
+		return e, false
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 		const lengthOffset, protocolOffset = 1, 5
 		return Event{

@@ -13,7 +13,7 @@ import (
 // The ports on which a capture looks for a tunnel's packets.
 const vxlanPort, udpPort = 8472, 8285
 
-// A Packet is a TCP or UDP packet that passed a link.
+// A Packet is a TCP, UDP or IP-in-IP packet that passed a link.
 type Packet struct {
 	Link string
 	// Stray says that a bridge flooded it to a host that it is not for.
@@ -21,6 +21,8 @@ type Packet struct {
 	Header
 	// Inner is the packet that it carries, if it is a tunnel's.
 	Inner *Header
+	// Start is its first 256 bytes, from the IP header on.
+	Start []byte
 }
 
 // A Header is what the lab reads of a packet.
@@ -70,6 +72,7 @@ func (c *Capture) Stop() (packets []Packet, err error) {
 			return nil, err
 		}
 		if p, ok := parsePacket(buffer[:n]); ok {
+			p.Start = slices.Clone(buffer[:n])
 			link := from.(*unix.SockaddrLinklayer)
 			p.Link, p.Outgoing = names[link.Ifindex], link.Pkttype == unix.PACKET_OUTGOING
 			p.Stray = link.Pkttype == unix.PACKET_OTHERHOST && p.Link == "eth0"
@@ -84,7 +87,7 @@ func parsePacket(data []byte) (Packet, bool) {
 	const vxlanAndEthernet = 8 + 14
 	if outer.To.Port() == vxlanPort {
 		payload = payload[min(vxlanAndEthernet, len(payload)):]
-	} else if outer.To.Port() != udpPort {
+	} else if outer.To.Port() != udpPort && outer.To.Port() != 0 {
 		return p, ok
 	}
 	if inner, _, ok := parseHeader(payload); ok {
@@ -93,7 +96,7 @@ func parsePacket(data []byte) (Packet, bool) {
 	return p, ok
 }
 
-// parseHeader also returns the payload of a UDP packet.
+// parseHeader also returns the payload of a packet that may be a tunnel's.
 func parseHeader(data []byte) (h Header, payload []byte, ok bool) {
 	var (
 		from, to netip.Addr
@@ -106,6 +109,8 @@ func parseHeader(data []byte) (h Header, payload []byte, ok bool) {
 		from, to, protocol, data = netip.AddrFrom16([16]byte(data[8:])), netip.AddrFrom16([16]byte(data[24:])), data[6], data[40:]
 	}
 	switch {
+	case protocol == unix.IPPROTO_IPIP:
+		return Header{From: netip.AddrPortFrom(from, 0), To: netip.AddrPortFrom(to, 0)}, data, true
 	case protocol == unix.IPPROTO_UDP && len(data) >= 8:
 		payload, h.UDP = data[8:], true
 	case protocol == unix.IPPROTO_TCP && len(data) >= 20:

@@ -2,36 +2,44 @@ package layout
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"twill/subnet"
 )
 
-// TUN is the udp backend's device.
-const TUN = "flannel0"
+// The devices of the udp and ipip backends.
+const (
+	TUN  = "flannel0"
+	IPIP = "flannel.ipip"
+)
 
 // KubeIPVS is the device on which kube-proxy binds service addresses. They are not the node's own.
 const KubeIPVS = "kube-ipvs0"
 
-// VXLAN returns the name of the vxlan backend's device for one family.
-func VXLAN(family subnet.Family, vni int) string {
-	if family == subnet.IPv6 {
-		return fmt.Sprintf("flannel-v6.%d", vni)
+// Tunnel returns the device that carries one family, or "" if the backend has none.
+func Tunnel(c subnet.BackendConfig, family subnet.Family) string {
+	suffix := map[subnet.Family]string{subnet.IPv6: "-v6"}[family]
+	switch c.Type {
+	case subnet.UDP:
+		return TUN
+	case subnet.IPIP:
+		return IPIP
+	case subnet.VXLAN:
+		return fmt.Sprintf("flannel%s.%d", suffix, c.VNI)
+	case subnet.WireGuard:
+		return "flannel-wg" + map[bool]string{false: suffix}[c.SharesDevice()]
+	default:
+		return ""
 	}
-	return fmt.Sprintf("flannel.%d", vni)
 }
 
 // Tunnels returns the devices that a network's backend has.
-func Tunnels(c subnet.Config) []string {
-	var names []string
-	switch c.Backend.Type {
-	case subnet.UDP:
-		names = append(names, TUN)
-	case subnet.VXLAN:
-		for _, r := range c.Ranges {
-			names = append(names, VXLAN(r.Family(), c.Backend.VNI))
+func Tunnels(c subnet.Config) (names []string) {
+	for _, r := range c.Ranges {
+		if name := Tunnel(c.Backend, r.Family()); name != "" && !slices.Contains(names, name) {
+			names = append(names, name)
 		}
-	case subnet.HostGW:
 	}
 	return names
 }

@@ -47,6 +47,9 @@ func (p Paths) Socket() string { return filepath.Join(p.RunDir, "twill.sock") }
 // ResolvConf returns the path of the pods' resolv.conf, for runtimes that ignore the plugin's answer.
 func (p Paths) ResolvConf() string { return filepath.Join(p.RunDir, "resolv.conf") }
 
+// WireGuardKey returns the path of the node's private key.
+func (p Paths) WireGuardKey() string { return filepath.Join(p.StateDir, "wireguard.json") }
+
 // Conflist returns the path of the CNI network list. Runtimes take the first by name, and
 // flannel's starts with 10.
 func (p Paths) Conflist() string { return filepath.Join(p.CNIConfDir, "05-twill.conflist") }

@@ -67,12 +67,14 @@ type Status struct {
 	Ready    bool      `json:"ready"`
 	Problems []Problem `json:"problems"`
 
-	Backend string         `json:"backend,omitempty"`
-	Uplinks []Uplink       `json:"uplinks,omitempty"`
-	Subnets []netip.Prefix `json:"subnets,omitempty"`
-	MTU     int            `json:"mtu,omitempty"`
-	Peers   int            `json:"peers"`
-	Pods    int            `json:"pods"`
+	Backend string `json:"backend,omitempty"`
+	// FastPath is "on", or says why it is off although the network asks for it.
+	FastPath string         `json:"fastPath,omitempty"`
+	Uplinks  []Uplink       `json:"uplinks,omitempty"`
+	Subnets  []netip.Prefix `json:"subnets,omitempty"`
+	MTU      int            `json:"mtu,omitempty"`
+	Peers    int            `json:"peers"`
+	Pods     int            `json:"pods"`
 
 	Engine string `json:"engine,omitempty"`
 	// EngineReason says why it is that one.

@@ -42,15 +42,22 @@ func CheckMachine(backend subnet.BackendType) error {
 			&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "bridge"}},
 			&netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "veth"}, PeerName: "peer"},
 		}
-		if backend == subnet.VXLAN {
-			links = append(links, &netlink.Vxlan{LinkAttrs: netlink.LinkAttrs{Name: "vxlan"}, VxlanId: 1})
+		needsTUN := backend == subnet.UDP
+		switch attrs := (netlink.LinkAttrs{Name: "tunnel"}); backend {
+		case subnet.VXLAN:
+			links = append(links, &netlink.Vxlan{LinkAttrs: attrs, VxlanId: 1})
+		case subnet.IPIP:
+			links = append(links, &netlink.Iptun{LinkAttrs: attrs, Local: net.IPv4(192, 0, 2, 1)})
+		case subnet.WireGuard:
+			needsTUN = netlink.LinkAdd(&netlink.Wireguard{LinkAttrs: attrs}) != nil
+		default:
 		}
 		errs := []error{firewall.Probe()}
 		for _, link := range links {
 			_, err := kernel.AddLink(link, "load the "+link.Type()+" module")
 			errs = append(errs, err)
 		}
-		if err := unix.Access("/dev/net/tun", unix.R_OK|unix.W_OK); err != nil && backend == subnet.UDP {
+		if err := unix.Access("/dev/net/tun", unix.R_OK|unix.W_OK); err != nil && needsTUN {
 			errs = append(errs, fmt.Errorf("/dev/net/tun: %w; load the tun module", err))
 		}
 		return errors.Join(errs...)

@@ -3,12 +3,10 @@ package ipvs
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
 	"twill/svc"
 )
 
@@ -33,8 +31,8 @@ func Read(f svc.Frontend) (scheduler string, targets []svc.Target, err error) {
 	}
 	destinations, err := handle.GetDestinations(service)
 	for _, d := range destinations {
-		if d.Weight > 0 {
-			targets = append(targets, svc.Target{Addr: netip.AddrPortFrom(kernel.Addr(d.Address), d.Port), Weight: uint16(d.Weight)})
+		if target := targetOf(d); target.Weight > 0 {
+			targets = append(targets, target)
 		}
 	}
 	slices.SortFunc(targets, func(a, b svc.Target) int { return a.Addr.Compare(b.Addr) })

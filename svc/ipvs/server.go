@@ -127,13 +127,19 @@ func (e *Engine) readServer(frontend svc.Frontend, service *ipvs.Service) (*serv
 		return s, fmt.Errorf("list the destinations of %s: %w", frontend, err)
 	}
 	for _, d := range destinations {
-		// One that someone has taken out of NAT mode serves nobody, and must be written again.
-		if d.ConnectionFlags&ipvs.ConnFwdMask != ipvs.ConnFwdMasq {
-			d.Weight = 0
-		}
-		s.weights[netip.AddrPortFrom(kernel.Addr(d.Address), d.Port)] = uint16(d.Weight)
+		target := targetOf(d)
+		s.weights[target.Addr] = target.Weight
 	}
 	return s, nil
+}
+
+// targetOf gives no weight to a destination that someone has taken out of NAT mode, since it serves nobody.
+func targetOf(d *ipvs.Destination) svc.Target {
+	t := svc.Target{Addr: netip.AddrPortFrom(kernel.Addr(d.Address), d.Port)}
+	if d.ConnectionFlags&ipvs.ConnFwdMask == ipvs.ConnFwdMasq {
+		t.Weight = uint16(d.Weight)
+	}
+	return t
 }
 
 // put makes the kernel's virtual server follow a route.

@@ -66,8 +66,8 @@ func until(start time.Time, test func() bool) time.Duration {
 	return time.Since(start)
 }
 
-// measure runs twill, or flanneld and kube-proxy in a mode, on a node of its own, while no other runs.
-func measure(b *testing.B, bed *labtest.Bed, mode string) (s showing) {
+// measureProxy runs twill, or flanneld and kube-proxy in a mode, on a node of its own, while no other runs.
+func measureProxy(b *testing.B, bed *labtest.Bed, mode string) (s showing) {
 	n := bed.Machine(b)
 	defer n.Kill()
 	if mode == "" {
@@ -126,7 +126,7 @@ func BenchmarkKubernetes(b *testing.B) {
 	t := newTable(fmt.Sprintf("%d services of five endpoints, from one API server; IPv4, vxlan backend; kube-proxy of %s.", kubeServices, strings.TrimSpace(string(version))))
 	defer t.Flush()
 	t.row("\tcold start, s\tratio\tendpoint change, ms\tratio\tresident MiB\tratio\tpeak MiB")
-	ours := measure(b, bed, "")
+	ours := measureProxy(b, bed, "")
 	row := func(name string, s showing) {
 		times := fmt.Sprintf("over %.0f\t\t\t", kubeLimit.Seconds())
 		if s.start > 0 {
@@ -136,6 +136,6 @@ func BenchmarkKubernetes(b *testing.B) {
 	}
 	row("twill, nftables", ours)
 	for _, mode := range []string{"nftables", "iptables"} {
-		row("flanneld and kube-proxy, "+mode, measure(b, bed, mode))
+		row("flanneld and kube-proxy, "+mode, measureProxy(b, bed, mode))
 	}
 }

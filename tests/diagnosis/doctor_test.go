@@ -121,6 +121,8 @@ var faults = []fault{
 	{name: "dead node", there: "ip link set eth0 down", want: diagnose.PeerDown, says: "node-2", to: "to-far", at: trace.Wire},
 	{name: "tunnel port blocked", between: onTheWire("udp dport 8472 drop"), want: diagnose.TunnelBlocked, says: "8472 is blocked between this node and node-2", to: "to-far", at: trace.Wire},
 	{name: "tunnel port blocked one way", backend: subnet.UDP, between: onTheWire("ip saddr 192.0.2.2 udp dport 8285 drop"), want: diagnose.TunnelBlocked, says: "8285 is blocked from node-2 to this node", to: "to-far", at: trace.Wire},
+	{name: "WireGuard's port blocked", backend: subnet.WireGuard, between: onTheWire("udp dport 51820 drop"), want: diagnose.TunnelBlocked, says: "51820 is blocked between", to: "to-far", at: trace.Wire},
+	{name: "IP in IP dropped", backend: subnet.IPIP, engine: "ipvs", here: "iptables-legacy -A INPUT -p 4 -j DROP", want: diagnose.ForeignDrop, says: "IP protocol 4", to: "to-far", at: trace.Firewall, cured: true},
 	{name: "pod addresses filtered", backend: subnet.HostGW, between: onTheWire("ip daddr 10.244.0.0/16 drop"), want: diagnose.TunnelBlocked, says: "source check", to: "to-far", at: trace.Wire},
 	{name: "MTU black hole", between: onTheWire("ip length gt 1300 udp dport 8472 drop"), want: diagnose.MTUBlackHole, says: "1250 bytes get through, which are 1300 on the wire"},
 	{name: "MTU black hole over IPv6", stack: lab.IPv6, backend: subnet.UDP, between: onTheWire("ip6 length gt 1360 udp dport 8285 drop"), want: diagnose.MTUBlackHole, says: "1400 on the wire"},
@@ -304,7 +306,7 @@ func TestDoctorSeesAMissingModule(t *testing.T) {
 
 func TestDoctorIsQuietAndChangesNothing(t *testing.T) {
 	labtest.Engines(t, func(t *testing.T, engine string) {
-		for i, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP} {
+		for i, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP, subnet.WireGuard} {
 			t.Run(string(backend), func(t *testing.T) {
 				if i > 0 {
 					labtest.Costly(t)

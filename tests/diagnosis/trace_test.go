@@ -102,6 +102,9 @@ func (s *scene) agree(client *lab.Host, from string, to netip.AddrPort, as strin
 		}
 		for j, hops := range [][]trace.Hop{path.There, path.Back} {
 			seen := captured(packets, j == 1)
+			if strings.Contains(s.Backend, "wireguard") {
+				hops = s.withoutEncrypted(n, hops, packets)
+			}
 			if diff := gocmp.Diff(seen, traced(s.T, n.Name, hops, j == 1, n == s.here, seen)); diff != "" {
 				s.Errorf("%v on %s, %s (-captured +traced):\n%s", args, n.Name, []string{"there", "back"}[j], diff)
 			}
@@ -112,15 +115,32 @@ func (s *scene) agree(client *lab.Host, from string, to netip.AddrPort, as strin
 	}
 }
 
+// withoutEncrypted takes out a node's hops of which a capture shows only the outer packet, and compares that.
+func (s *scene) withoutEncrypted(n *lab.Node, hops []trace.Hop, packets []lab.Packet) []trace.Hop {
+	return slices.DeleteFunc(slices.Clone(hops), func(h trace.Hop) bool {
+		if h.Node == n.Name && h.Outer != nil && !slices.ContainsFunc(packets, func(p lab.Packet) bool {
+			return p.Link == "eth0" && p.Outgoing == (h.Direction == trace.Out) && p.From.Addr() == h.Outer.From && p.To == h.Outer.To
+		}) {
+			s.Errorf("the capture on %s lacks %+v", n.Name, h.Outer)
+		}
+		return h.Outer != nil
+	})
+}
+
 func TestTraceAgreesWithCaptures(t *testing.T) {
 	labtest.Engines(t, func(t *testing.T, engine string) {
-		for i, backend := range []string{`{"Type":"vxlan"}`, `{"Type":"host-gw"}`, `{"Type":"udp"}`, `{"Type":"vxlan","DirectRouting":true}`} {
+		for i, backend := range []string{
+			`{"Type":"vxlan"}`, `{"Type":"host-gw"}`, `{"Type":"udp"}`, `{"Type":"wireguard"}`, `{"Type":"ipip"}`, `{"Type":"vxlan","DirectRouting":true}`, labtest.FastPath,
+		} {
 			options := labtest.On(engine, lab.Dual)
 			if options.Backend = backend; labtest.Slowdown() > 1 && !labtest.FullMatrix() {
 				options.Stack = []lab.Stack{lab.IPv4, lab.IPv6}[i%2]
 			}
+			if strings.Contains(backend, "ipip") {
+				options.Stack = lab.IPv4
+			}
 			t.Run(backend, func(t *testing.T) {
-				if i > 2 {
+				if i > 4 {
 					labtest.Costly(t)
 				}
 				t.Parallel()

@@ -16,13 +16,18 @@ import (
 )
 
 func TestBesideFlannel(t *testing.T) {
-	labtest.NeedEngine(t, "nftables")
 	for _, tc := range []struct {
 		backend subnet.BackendType
 		stack   lab.Stack
-	}{{subnet.VXLAN, lab.IPv4}, {subnet.HostGW, lab.IPv4}, {subnet.UDP, lab.IPv4}, {subnet.VXLAN, lab.Dual}, {subnet.HostGW, lab.Dual}} {
+	}{
+		{subnet.VXLAN, lab.IPv4}, {subnet.HostGW, lab.IPv4}, {subnet.UDP, lab.IPv4}, {subnet.WireGuard, lab.IPv4}, {subnet.IPIP, lab.IPv4},
+		{subnet.VXLAN, lab.Dual}, {subnet.HostGW, lab.Dual}, {subnet.WireGuard, lab.Dual},
+	} {
 		t.Run(string(tc.backend)+"/"+string(tc.stack), func(t *testing.T) {
 			labtest.NeedRoot(t)
+			if labtest.Peer(t, "FLANNELD"); tc.backend == subnet.WireGuard && !labtest.HasKernelWireGuard(t) {
+				labtest.Skip(t, labtest.Modules, "the kernel has no WireGuard, which flanneld needs")
+			}
 			b := labtest.Empty(t, lab.Options{Stack: tc.stack, Backend: lab.BackendOf(tc.backend)})
 			theirs, ours := b.Machine(t), b.Machine(t)
 			b.StartFlannel(t, theirs)

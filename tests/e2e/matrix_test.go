@@ -31,16 +31,22 @@ type transport struct {
 	name, backend string
 	// plain has the kernel refuse the daemon's offloads.
 	plain bool
-	// tunnel is the UDP port of the pod traffic between nodes, or 0 if it is not wrapped.
-	tunnel uint16
+	// wrapped says that pod traffic between nodes is in a tunnel, which has that UDP port, if any.
+	wrapped bool
+	port    uint16
+	// cores, if set, is how many the daemon believes that it has.
+	cores int
 }
 
 var transports = []transport{
-	{name: "vxlan", backend: `{"Type":"vxlan"}`, tunnel: 8472},
+	{name: "vxlan", backend: `{"Type":"vxlan"}`, wrapped: true, port: 8472},
 	{name: "host-gw", backend: `{"Type":"host-gw"}`},
-	{name: "udp", backend: `{"Type":"udp"}`, tunnel: 8285},
-	{name: "udp without offloads", backend: `{"Type":"udp"}`, plain: true, tunnel: 8285},
+	{name: "udp", backend: `{"Type":"udp"}`, wrapped: true, port: 8285, cores: 8},
+	{name: "udp without offloads", backend: `{"Type":"udp"}`, plain: true, wrapped: true, port: 8285},
+	{name: "ipip", backend: `{"Type":"ipip"}`, wrapped: true},
 	{name: "vxlan with direct routing", backend: `{"Type":"vxlan","DirectRouting":true}`},
+	{name: "wireguard", backend: `{"Type":"wireguard"}`},
+	{name: "vxlan with the fast path", backend: labtest.FastPath, wrapped: true, port: 8472},
 }
 
 // TestMatrix runs each transport on each engine. Unless the full matrix is asked for, an emulated
@@ -49,7 +55,7 @@ func TestMatrix(t *testing.T) {
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		for i, tr := range transports {
 			for j, stack := range []lab.Stack{lab.Dual, lab.IPv4, lab.IPv6} {
-				if labtest.Slowdown() == 1 || labtest.FullMatrix() || i%3 == j {
+				if (labtest.Slowdown() == 1 || labtest.FullMatrix() || i%3 == j) && (tr.name != "ipip" || stack == lab.IPv4) {
 					t.Run(fmt.Sprintf("%s/%s", tr.name, stack), func(t *testing.T) { testPaths(t, engine, tr, stack) })
 				}
 			}
@@ -65,6 +71,11 @@ func testPaths(t *testing.T, engine string, tr transport, stack lab.Stack) {
 		n := b.Machine(t)
 		if tr.plain {
 			n.Launch = withoutOffloads(n)
+		} else if tr.cores > 0 {
+			n.Launch = func(cmd *exec.Cmd) error {
+				cmd.Env = append(cmd.Env, fmt.Sprint("GOMAXPROCS=", tr.cores))
+				return n.Do(cmd.Start)
+			}
 		}
 		labtest.Check(t, n.Start())
 	}
@@ -118,7 +129,9 @@ func testPaths(t *testing.T, engine string, tr transport, stack lab.Stack) {
 				t.Errorf("a service without endpoints: %v, want it refused", err)
 			}
 		}
-		checkUnderlay(t, node, client, lab.At(svc.TCP, services[far].ClusterIPs[i], 80), far.Addrs[i], tr.tunnel)
+		if tr.name != "wireguard" {
+			checkUnderlay(t, node, client, lab.At(svc.TCP, services[far].ClusterIPs[i], 80), far.Addrs[i], tr)
+		}
 		checkUnleased(t, client, self)
 	}
 	if engine == "ipvs" {
@@ -153,7 +166,7 @@ func transfer(t *testing.T, from *lab.Host, to svc.Frontend, main bool) {
 }
 
 // checkUnderlay shows that DNAT comes before the overlay.
-func checkUnderlay(t *testing.T, node *lab.Node, client *lab.Host, service svc.Frontend, endpoint netip.Addr, tunnel uint16) {
+func checkUnderlay(t *testing.T, node *lab.Node, client *lab.Host, service svc.Frontend, endpoint netip.Addr, tr transport) {
 	t.Helper()
 	capture, err := node.Capture()
 	labtest.Check(t, err)
@@ -169,12 +182,12 @@ func checkUnderlay(t *testing.T, node *lab.Node, client *lab.Host, service svc.F
 		if seen.To.Addr() == service.Addr.Addr() || seen.From.Addr() == service.Addr.Addr() {
 			t.Errorf("the service's address is on the underlay: %+v", seen)
 		}
-		if seen.To.Addr() == endpoint && (p.Inner != nil) == (tunnel != 0) && (tunnel == 0 || p.To.Port() == tunnel) {
+		if seen.To.Addr() == endpoint && (p.Inner != nil) == tr.wrapped && (!tr.wrapped || p.To.Port() == tr.port) {
 			carried++
 		}
 	}
 	if carried == 0 {
-		t.Errorf("no packet for %s on the underlay, with tunnel port %d, among %+v", endpoint, tunnel, packets)
+		t.Errorf("no packet for %s on the underlay, with tunnel port %d, among %+v", endpoint, tr.port, packets)
 	}
 }
 

@@ -31,7 +31,7 @@ func ordinary(t *testing.T) {
 
 func eachBackend(t *testing.T, test func(t *testing.T, o lab.Options)) {
 	ordinary(t)
-	for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP} {
+	for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP, subnet.WireGuard} {
 		t.Run(string(backend), func(t *testing.T) {
 			t.Parallel()
 			test(t, lab.Options{Stack: lab.Dual, Backend: lab.BackendOf(backend)})
@@ -67,7 +67,9 @@ func TestDriftIsRepaired(t *testing.T) {
 		d := newDuo(t, o)
 		node := d.Nodes[0]
 		damages := []string{"ip route flush proto 116", "ip -6 route flush proto 116"}
-		for _, tunnel := range map[string][]string{lab.BackendOf(subnet.VXLAN): {"flannel.1", "flannel-v6.1"}, lab.BackendOf(subnet.UDP): {"flannel0"}}[o.Backend] {
+		for _, tunnel := range map[string][]string{
+			lab.BackendOf(subnet.VXLAN): {"flannel.1", "flannel-v6.1"}, lab.BackendOf(subnet.UDP): {"flannel0"}, lab.BackendOf(subnet.WireGuard): {"flannel-wg", "flannel-wg-v6"},
+		}[o.Backend] {
 			damages = append(damages, "ip link set "+tunnel+" down", "ip link delete "+tunnel)
 		}
 		for _, damage := range damages {
@@ -88,13 +90,13 @@ func TestRunningNodesFollowTheConfig(t *testing.T) {
 	labtest.Refused(t, err, `runs the "vxlan" backend`, "--force")
 	_, err = d.Nodes[0].Twill("network", "set", "--network", "10.9.0.0/16")
 	labtest.Refused(t, err, "no place for")
-	for _, backend := range []string{"udp", "host-gw", "vxlan"} {
+	for _, backend := range []string{"udp", "wireguard", "host-gw", "vxlan"} {
 		labtest.Twill(t, d.Nodes[0], "network", "set", "--backend", backend, "--force")
 		for _, n := range d.Nodes {
 			labtest.Check(t, n.Await(labtest.Context(t), func(s lab.Status) bool { return s.Ready && s.Backend == backend && s.Peers == 1 }))
 		}
 		d.works(t)
-		if links := labtest.Sh(t, d.Nodes[0].Host, "ip -brief link"); strings.Count(links, "flannel") != map[string]int{"udp": 1, "vxlan": 1}[backend] {
+		if links := labtest.Sh(t, d.Nodes[0].Host, "ip -brief link"); strings.Count(links, "flannel") != map[string]int{"udp": 1, "wireguard": 1, "vxlan": 1}[backend] {
 			t.Errorf("on %s the links are:\n%s", backend, links)
 		}
 	}

@@ -13,11 +13,14 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/internal/kernel"
+	"twill/internal/kernel/wgdevice"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/internal/store"
+	"twill/subnet"
 	"twill/svc"
 )
 
@@ -49,6 +52,27 @@ func TestEveryDamageIsRepaired(t *testing.T) {
 			return nil
 		})
 	})
+}
+
+// The kernel announces no change to a WireGuard device.
+func TestWireGuardsSettingsAreRepaired(t *testing.T) {
+	t.Parallel()
+	if !labtest.HasKernelWireGuard(t) {
+		labtest.Skip(t, labtest.Modules, "the kernel has no WireGuard")
+	}
+	s := newScene(t, "nftables", subnet.WireGuard)
+	s.works()
+	for name, change := range map[string]wgtypes.Config{"peers removed": {ReplacePeers: true}, "key replaced": {PrivateKey: &wgtypes.Key{1: 1}}, "port changed": {ListenPort: new(9)}} {
+		before := s.repairs("neighbour")
+		labtest.Check(t, s.A.Do(func() error { return wgdevice.Write("flannel-wg", change) }))
+		labtest.Eventually(t, func() error {
+			if s.repairs("neighbour") == before {
+				return fmt.Errorf("%s: no repair was counted", name)
+			}
+			return nil
+		})
+		s.works()
+	}
 }
 
 // writes describes all that a write by a node would change.

@@ -49,7 +49,7 @@ func everywhere(t *testing.T, test func(*testing.T, *scene), flags ...string) {
 	t.Parallel()
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		t.Parallel()
-		for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP} {
+		for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP, subnet.WireGuard, subnet.IPIP} {
 			if backend == subnet.VXLAN || engine == "nftables" || labtest.FullMatrix() {
 				t.Run(string(backend), func(t *testing.T) {
 					t.Parallel()

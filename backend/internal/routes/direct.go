@@ -6,6 +6,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"twill/backend"
 	"twill/internal/kernel"
 	"twill/subnet"
 )
@@ -22,4 +23,16 @@ func Direct(peer subnet.Block) (kernel.Route, error) {
 		return kernel.Route{}, fmt.Errorf("the node is behind the router %s; host-gw needs all nodes on one link, vxlan does not", found[0].Gw)
 	}
 	return kernel.Route{Link: found[0].LinkIndex, Gateway: peer.PublicIP}, nil
+}
+
+// DirectOr returns what routes to a peer through a tunnel, unless direct routing is on and reaches it.
+func DirectOr(o backend.Options, tunnel func(subnet.Block) (kernel.Route, error)) func(subnet.Block) (kernel.Route, error) {
+	return func(peer subnet.Block) (kernel.Route, error) {
+		if o.Network.Backend.DirectRouting {
+			if route, err := Direct(peer); err == nil {
+				return route, nil
+			}
+		}
+		return tunnel(peer)
+	}
 }

@@ -84,7 +84,7 @@ func (t *Table) desired(peers []subnet.Block) (kernel.Routes, error) {
 			continue
 		}
 		// Without a tunnel, nothing else tells pods that were started before the path's MTU was set.
-		if mtu, uplink := t.network.Backend.MTU, t.underlay[subnet.FamilyOf(peer.PublicIP)]; route.Gateway == peer.PublicIP && mtu < uplink.MTU {
+		if mtu, uplink := t.network.Backend.MTU, t.underlay[subnet.FamilyOf(peer.PublicIP)]; route.Gateway == peer.PublicIP && !route.OnLink && mtu < uplink.MTU {
 			route.MTU = mtu
 		}
 		want[kernel.RouteKey{Dst: peer.Subnet}] = route

@@ -191,14 +191,18 @@ func (e *exam) blocked(ctx context.Context, p peer, found func(diagnose.Code, st
 		return found(diagnose.TunnelBlocked, "Pod traffic does not pass between this node and %s", p.name).
 			Fix("Run `twill doctor` there. If it finds nothing, the network drops packets with pod addresses: turn its source check off, or use vxlan")
 	}
-	f := found(diagnose.TunnelBlocked, "UDP port %d is blocked between this node and %s", backend.Port, p.name)
+	port := e.node.TunnelPort(subnet.FamilyOf(p.PublicIP))
+	f := found(diagnose.TunnelBlocked, "%s is blocked between this node and %s", port, p.name)
 	if probe.Send(ctx, probe.Detour, probe.Address(backend.Type, p.Subnet), probe.Small, e.patience).Alive() {
-		f.Summary = fmt.Sprintf("UDP port %d is blocked from %s to this node", backend.Port, p.name)
+		f.Summary = fmt.Sprintf("%s is blocked from %s to this node", port, p.name)
 		f.Seen("A probe through the tunnel arrived, and was answered outside it")
 	} else {
 		f.Seen("A probe through the tunnel was not answered outside it either, so the way there is blocked, or no daemon runs there")
 	}
-	return f.Fix(fmt.Sprintf("Open UDP port %d between the nodes, in both directions, in their firewalls and the network's. Run `twill doctor` there too", backend.Port))
+	if backend.Type == subnet.WireGuard {
+		f.Seen("WireGuard is as silent to a node whose key or PSK it does not know")
+	}
+	return f.Fix(fmt.Sprintf("Open %s between the nodes, in both directions, in their firewalls and the network's. Run `twill doctor` there too", port))
 }
 
 // searchMTU tries many sizes at once, in two rounds: each lost probe costs a whole wait.

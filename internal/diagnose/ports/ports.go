@@ -80,8 +80,8 @@ func List(n *diagnose.Node) ([]Entry, error) {
 		e := Entry{Port: l.Addr.Port(), Protocol: l.Protocol, Addresses: []netip.Addr{l.Addr.Addr()}, Kind: Socket, State: Answers, Owner: "a process that twill cannot see"}
 		if p, ok := processes[l]; ok {
 			e.Owner = fmt.Sprintf("%s, pid %d", p.Name, p.ID)
-		} else if backend := n.Network.Backend; backend.Type == subnet.VXLAN && l.Protocol == svc.UDP && e.Port == backend.Port {
-			e.Owner = "the kernel, for VXLAN"
+		} else if backend := n.Network.Backend; backend.Type != subnet.UDP && l.Protocol == svc.UDP && (e.Port == backend.Port || e.Port == backend.PortV6) {
+			e.Owner = "the kernel, for " + map[subnet.BackendType]string{subnet.VXLAN: "VXLAN", subnet.WireGuard: "WireGuard"}[backend.Type]
 		}
 		if why := taker(n, rules, holders, l); why != "" {
 			e.State, e.Why = Loses, why

@@ -1,17 +1,14 @@
 package trace
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/netns"
@@ -114,7 +111,8 @@ func (w *walker) bridge(d Direction) {
 func (w *walker) uplink(d Direction, neighbour netip.Addr) string {
 	hop := linkHop(Uplink, d, "", "the uplink")
 	if w.at.here {
-		name := w.node.Underlay[w.family()].Name
+		family := subnet.FamilyOf(neighbour)
+		name := w.node.Underlay[family].Name
 		// Peers send to the node's address, whichever way the node would send to them.
 		options := new(netlink.RouteGetOptions)
 		if w.outer != nil {
@@ -127,90 +125,10 @@ func (w *walker) uplink(d Direction, neighbour netip.Addr) string {
 		if link, _ := kernel.FindLink(name); link != nil {
 			hop.MTU = link.Attrs().MTU
 		}
-		if name == w.node.Underlay[w.family()].Name {
-			hop.Fault = w.node.CheckUplink(w.family())
+		if name == w.node.Underlay[family].Name {
+			hop.Fault = w.node.CheckUplink(family)
 		}
 	}
 	w.add(hop)
 	return hop.Link
-}
-
-// tunnel returns the hop through the node's tunnel device.
-func (w *walker) tunnel(d Direction) Hop {
-	hop := linkHop(Tunnel, d, w.node.Tunnel(w.packet.To.Addr()), "")
-	hop.MTU = w.node.MTU()
-	if w.at.here {
-		if hop.Fault = w.node.CheckTunnel(w.at.block(w.packet.To.Addr()).Subnet); hop.Fault == nil && !w.node.Running && w.node.Network.Backend.Type == subnet.UDP {
-			hop.Fault = diagnose.Stopped("On the udp backend, the daemon itself carries the packets between nodes")
-		}
-	}
-	return hop
-}
-
-// wrap takes the packet into the tunnel, and the tunnel's packet out of the node.
-func (w *walker) wrap(way way) {
-	if w.stopped {
-		return
-	}
-	to := w.packet.To.Addr()
-	peer, hop := w.siteOf(to), w.tunnel(Out)
-	outer := &Outer{w.at.block(to).PublicIP, netip.AddrPortFrom(peer.block(to).PublicIP, w.node.Network.Backend.Port)}
-	if w.at.here {
-		if outer.From = w.node.Underlay[w.family()].Addr; hop.Fault == nil && w.node.Network.Backend.Type == subnet.VXLAN {
-			hop.Command, hop.Fault = diagnose.Shell("bridge fdb show dev %s", hop.Link), w.checkEntries(way, peer)
-		}
-	}
-	w.add(hop)
-	w.outer = outer
-	w.filterOuter(firewall.Output, "")
-	w.uplink(Out, outer.To.Addr())
-}
-
-// checkEntries follows a route's gateway to a MAC, and that to a node's address.
-func (w *walker) checkEntries(way way, peer *site) *diagnose.Finding {
-	link, err := netlink.LinkByName(way.link)
-	if err != nil {
-		return nil // The device's own check has passed a moment ago.
-	}
-	neighbours, _ := netlink.NeighList(link.Attrs().Index, netlink.FAMILY_ALL) // What cannot be read is missing.
-	forwarding, _ := netlink.NeighList(link.Attrs().Index, unix.AF_BRIDGE)
-	f, block := diagnose.Found(diagnose.TunnelEntry, "%s does not know the way to %s", way.link, peer.name), peer.block(way.gateway)
-	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return kernel.Addr(n.IP) == way.gateway && len(n.HardwareAddr) > 0 })
-	switch {
-	case i < 0 || !bytes.Contains(bytes.ToLower(block.BackendData), []byte(neighbours[i].HardwareAddr.String())):
-		return w.node.Restore(f.Seen("`ip neigh show dev %s` lacks %s with the MAC of its lease, %s", way.link, way.gateway, block.BackendData))
-	case !slices.ContainsFunc(forwarding, func(n netlink.Neigh) bool {
-		return bytes.Equal(n.HardwareAddr, neighbours[i].HardwareAddr) && kernel.Addr(n.IP) == block.PublicIP
-	}):
-		return w.node.Restore(f.Seen("`bridge fdb show dev %s` lacks %s with dst %s", way.link, neighbours[i].HardwareAddr, block.PublicIP))
-	}
-	return nil
-}
-
-// unwrap takes the tunnel's packet into the node, and the packet out of the tunnel.
-func (w *walker) unwrap() {
-	link := w.uplink(In, w.outer.From)
-	if w.at.here {
-		options := &netlink.RouteGetOptions{Iif: link, SrcAddr: w.outer.From.AsSlice()}
-		w.filterOuter(firewall.Prerouting, link)
-		if _, err := askKernel(w.node.Underlay[w.family()].Addr, options); failsReversePath(err, w.node.Underlay[w.family()].Addr, link) {
-			w.add(Hop{Kind: Route, Summary: "route for the tunnel's packet", Fault: reversePath(w.outer.From, w.node.Underlay[w.family()].Addr, link)})
-		}
-		w.filterOuter(firewall.Input, link)
-	}
-	w.outer = nil
-	hop := w.tunnel(In)
-	w.packet.In = hop.Link
-	w.add(hop)
-}
-
-// filterOuter puts the tunnel's own packet to the kernel's rules. Each direction is a connection of its own.
-func (w *walker) filterOuter(hook firewall.Hook, in string) {
-	if w.at.here && !w.stopped {
-		p := firewall.Packet{From: netip.AddrPortFrom(w.outer.From, 0), To: w.outer.To, Original: w.outer.To, Protocol: svc.UDP, In: in, Local: w.at.isOwn}
-		if hook == firewall.Output {
-			p.Out = w.node.Underlay[w.family()].Name
-		}
-		w.obey(hook, w.rules.Run(hook, p))
-	}
 }

@@ -52,6 +52,8 @@ func (w *walker) plannedWay() way {
 		return way{door: byUplink, gateway: owner.block(to).PublicIP, source: own.PublicIP}
 	case w.node.Network.Backend.Type == subnet.VXLAN:
 		return way{door: byTunnel, link: w.node.Tunnel(to), gateway: owner.block(to).Subnet.Addr(), source: own.Subnet.Addr()}
+	case w.node.Network.Backend.Type == subnet.IPIP:
+		return way{door: byTunnel, link: w.node.Tunnel(to), gateway: owner.block(to).PublicIP, source: own.Subnet.Addr()}
 	}
 	return way{door: byTunnel, link: w.node.Tunnel(to), source: own.Subnet.Addr()}
 }
@@ -59,7 +61,7 @@ func (w *walker) plannedWay() way {
 // isDirect reports whether pod traffic from the node in hand to another is not tunnelled.
 func (w *walker) isDirect(other *site) bool {
 	backend := w.node.Network.Backend
-	if backend.Type != subnet.VXLAN || !backend.DirectRouting {
+	if !backend.DirectRouting {
 		return backend.Type == subnet.HostGW
 	}
 	return !slices.ContainsFunc([]*site{w.at, other}, func(s *site) bool {

@@ -84,7 +84,7 @@ type Hop struct {
 	Fault   *diagnose.Finding `json:"fault,omitempty"`
 }
 
-// Outer is a tunnel's own packet.
+// Outer is a tunnel's own packet. It is UDP, or with a port of 0 IP in IP.
 type Outer struct {
 	From netip.Addr     `json:"from"`
 	To   netip.AddrPort `json:"to"`
@@ -108,6 +108,8 @@ type Trace struct {
 	// Complete says that the answer gets back.
 	Complete bool   `json:"complete"`
 	Probe    *Probe `json:"probe,omitempty"`
+	// Unread says which of the kernel's rules could not be taken into account.
+	Unread string `json:"unread,omitempty"`
 }
 
 // Fault returns the hop at which the trace ends early, or nil.
@@ -197,7 +199,9 @@ func (t *Tracer) walk(c connection) *Trace {
 	if proxy.site != nil {
 		w.answer(first, proxy)
 	}
-	trace.Complete = !w.stopped
+	if trace.Complete = !w.stopped; t.rules.Unread != nil {
+		trace.Unread = t.rules.Unread.Error()
+	}
 	return trace
 }
 

@@ -26,6 +26,9 @@ import (
 // EchoPort is where every pod of a bed answers TCP and UDP.
 const EchoPort = 8080
 
+// FastPath is the Backend object of vxlan with its fast path.
+const FastPath = `{"Type":"vxlan","FastPath":true}`
+
 // A Bed is a cluster that ends with a test.
 type Bed struct {
 	*lab.Cluster
@@ -51,8 +54,13 @@ func emptyEtcd(t testing.TB, o lab.Options) *Bed {
 	t.Helper()
 	NeedNamespaces(t)
 	o.Bin, o.Stack, o.Backend = Bin(), cmp.Or(o.Stack, lab.IPv4), cmp.Or(o.Backend, lab.BackendOf(subnet.VXLAN))
-	if strings.Contains(o.Backend, `"udp"`) {
+	switch {
+	case strings.Contains(o.Backend, `"udp"`), strings.Contains(o.Backend, `"wireguard"`):
 		NeedTUN(t)
+	case strings.Contains(o.Backend, `"ipip"`):
+		needIPIP(t)
+	case o.Backend == lab.BackendOf(subnet.VXLAN) && os.Getenv(fastPathVariable) != "":
+		o.Backend = FastPath
 	}
 	c, err := lab.New(Context(t), o)
 	Check(t, err)

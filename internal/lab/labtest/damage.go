@@ -21,9 +21,9 @@ type Damage struct {
 
 // Damages returns those that can be done on an engine and a backend.
 func Damages(engine string, backend subnet.BackendType) []Damage {
-	vxlan, tunnels := []subnet.BackendType{subnet.VXLAN}, []subnet.BackendType{subnet.VXLAN, subnet.UDP}
+	vxlan, tunnels := []subnet.BackendType{subnet.VXLAN}, []subnet.BackendType{subnet.VXLAN, subnet.UDP, subnet.WireGuard, subnet.IPIP}
 	const (
-		tunnel  = `dev=$(ip -br link | grep -om1 '^flannel[.0-9]*[0-9]'); `
+		tunnel  = `dev=$(ip -br link | grep -om1 '^flannel[^ @]*'); `
 		veth    = `dev=$(ip -br link show master cni0 | grep -om1 '^veth[0-9a-f]*'); `
 		route   = `set -- $(ip route show proto 116 | grep -m1 '^10.244.[1-9]'); `
 		virtual = `set -- $(ipvsadm -Sn | grep -m1 '^-a -t'); `

@@ -38,18 +38,25 @@ func InstallFlannel(t testing.TB, dir string) {
 // makes its pods.
 func (b *Bed) StartFlannel(t testing.TB, n *lab.Node) {
 	t.Helper()
+	Check(t, n.StartProcess(b.Flanneld(t, n)))
+	Eventually(t, func() error {
+		_, err := os.Stat(n.Paths.SubnetFile)
+		return err
+	})
+}
+
+// Flanneld does the setting up, and returns the command.
+func (b *Bed) Flanneld(t testing.TB, n *lab.Node) *exec.Cmd {
+	t.Helper()
 	flanneld, p := exec.Command(Peer(t, "FLANNELD"), b.FlannelArgs(n)...), n.Paths
-	flanneld.Env = append(os.Environ(), "NODE_NAME="+n.Name)
+	flanneld.Env = append(os.Environ(), "NODE_NAME="+n.Name, "WIREGUARD_KEY_FILE="+filepath.Join(filepath.Dir(p.SubnetFile), "wgkey"))
 	Tool(t, "iptables")
 	InstallFlannel(t, p.CNIBinDir)
 	_, err := statefile.Write(p.Conflist(), fmt.Appendf(nil, `{"name":"cbr0","cniVersion":"0.3.1","plugins":[{"type":"flannel","subnetFile":%q,"dataDir":%q,
-		"ipam":{"dataDir":%q},"delegate":{"hairpinMode":true,"isDefaultGateway":true}}]}`,
+		"ipam":{"dataDir":%q},"delegate":{"hairpinMode":true,"isDefaultGateway":true}},{"type":"portmap","capabilities":{"portMappings":true}}]}`,
 		p.SubnetFile, filepath.Join(p.CNIDataDir, "flannel"), filepath.Join(p.CNIDataDir, "networks")), 0o644)
-	Check(t, errors.Join(err, statefile.Remove(p.SubnetFile), n.StartProcess(flanneld)))
-	Eventually(t, func() error {
-		_, err := os.Stat(p.SubnetFile)
-		return err
-	})
+	Check(t, errors.Join(err, statefile.Remove(p.SubnetFile)))
+	return flanneld
 }
 
 // StartKubeProxy runs the real kube-proxy on a node, until the test ends or stop is called.

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
@@ -29,6 +30,7 @@ const (
 	matrixVariable   = "TWILL_TEST_MATRIX"
 	skipsVariable    = "TWILL_TEST_SKIPS"
 	sourceVariable   = "TWILL_TEST_SOURCE"
+	fastPathVariable = "TWILL_TEST_FASTPATH"
 	kubeVariable     = "KUBE_BIN"
 )
 
@@ -125,7 +127,7 @@ const (
 	Namespaces Tier = "namespaces"
 	// Root needs the machine's real root.
 	Root Tier = "root"
-	// Modules needs IPVS and SCTP in the kernel.
+	// Modules needs IPVS, SCTP, ipip and WireGuard in the kernel.
 	Modules Tier = "modules"
 	// Tools needs other programs, which check twill's work or get in its way.
 	Tools Tier = "tools"
@@ -190,6 +192,22 @@ func NeedSCTP(t testing.TB) {
 		Skip(t, Modules, "the kernel has no SCTP")
 	}
 	Check(t, unix.Close(fd))
+}
+
+func needIPIP(t testing.TB) {
+	t.Helper()
+	if !hasLink(t, &netlink.Iptun{LinkAttrs: netlink.LinkAttrs{Name: "probe"}, Local: []byte{192, 0, 2, 1}}) {
+		Skip(t, Modules, "the kernel has no ipip")
+	}
+}
+
+// HasKernelWireGuard reports whether nodes can do without wireguard-go.
+func HasKernelWireGuard(t testing.TB) bool {
+	return hasLink(t, &netlink.Wireguard{LinkAttrs: netlink.LinkAttrs{Name: "probe"}})
+}
+
+func hasLink(t testing.TB, link netlink.Link) bool {
+	return Namespace(t).Do(func() error { return netlink.LinkAdd(link) }) == nil
 }
 
 // NeedEngine skips a test of an engine that the machine lacks, or that this run leaves to another.

@@ -1,0 +1,62 @@
+package udp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// A worker is one thread that carries both directions. What the kernel answers to a packet, such as TCP's
+// acknowledgement, is then waiting when the write returns, and wakes no one.
+//
+// It waits in epoll itself: Go's poller would put a second thread's wake-up before each packet.
+type worker struct {
+	queues  []int
+	sockets []*socket
+	out     *outbound
+	in      *inbound
+}
+
+// run gives each queue and socket that has packets one short turn in each round. Flows are spread over the
+// queues by their hash, so a small flow does not wait for a bulk flow's backlog.
+func (w *worker) run(ctx context.Context) error {
+	poll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer closeAll(poll)
+	// Closing one end of the pipe makes the other ready.
+	var alarm [2]int
+	if err := unix.Pipe2(alarm[:], unix.O_CLOEXEC); err != nil {
+		return err
+	}
+	defer closeAll(alarm[0])
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	context.AfterFunc(ctx, func() { closeAll(alarm[1]) })
+
+	var turns []func() error
+	watch := func(fd int, turn func() error) {
+		turns = append(turns, turn)
+		err = errors.Join(err, unix.EpollCtl(poll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(len(turns) - 1)}))
+	}
+	watch(alarm[0], ctx.Err)
+	for _, queue := range w.queues {
+		watch(queue, func() error { return w.out.turn(queue) })
+	}
+	for _, s := range w.sockets {
+		watch(s.fd, func() error { w.in.turn(s); return nil })
+	}
+	for events := make([]unix.EpollEvent, len(turns)); err == nil; {
+		n, failure := unix.EpollWait(poll, events, -1)
+		if failure != nil && !errors.Is(failure, unix.EINTR) {
+			return fmt.Errorf("wait for packets: %w", failure)
+		}
+		for i := 0; i < n && err == nil; i++ {
+			err = turns[events[i].Fd]()
+		}
+	}
+	return err
+}

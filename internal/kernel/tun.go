@@ -1,0 +1,36 @@
+package kernel
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// OpenTUN returns a descriptor of a TUN device that does not block, and has a virtio header before each
+// packet. A device that it has to make outlives the process. Its flags must be the same every time.
+func OpenTUN(name string, flags uint16) (int, error) {
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return 0, fmt.Errorf("open /dev/net/tun: %w; load the tun module and give the daemon that device", err)
+	}
+	if err = tunRequest(fd, unix.TUNSETIFF, name, unix.IFF_TUN|unix.IFF_NO_PI|unix.IFF_VNET_HDR|flags); err == nil {
+		err = unix.IoctlSetInt(fd, unix.TUNSETPERSIST, 1)
+	}
+	if err != nil {
+		return 0, errors.Join(fmt.Errorf("open TUN device %s: %w", name, err), unix.Close(fd))
+	}
+	return fd, nil
+}
+
+// DetachTUN makes one of a device's several queues take no packets. It can still be written to.
+func DetachTUN(fd int) error { return tunRequest(fd, unix.TUNSETQUEUE, "", unix.IFF_DETACH_QUEUE) }
+
+func tunRequest(fd int, request uint, name string, flags uint16) error {
+	r, err := unix.NewIfreq(name)
+	if err != nil {
+		return err
+	}
+	r.SetUint16(flags)
+	return unix.IoctlIfreq(fd, request, r)
+}
