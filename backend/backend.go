@@ -58,6 +58,11 @@ type DropCounter interface {
 	Drops() map[string]uint64
 }
 
+// A Segmenter is a Backend that does best with a limit on the packets that a pod sends as one.
+type Segmenter interface {
+	MaxSegments() int
+}
+
 // Underlay is how this node reaches the others, in each enabled family.
 type Underlay map[subnet.Family]Uplink
 

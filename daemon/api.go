@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/net/netutil"
 
+	"twill/backend"
 	"twill/internal/diagnose"
 	"twill/internal/localapi"
 	"twill/internal/pods"
@@ -86,9 +87,11 @@ func (d *Daemon) localHandler() http.Handler {
 		reply(w, http.StatusOK, d.etcd.settings())
 	})
 	mux.HandleFunc("GET "+localapi.PathNetwork, d.whenReady(func(s *session, w http.ResponseWriter, _ *http.Request) {
-		reply(w, http.StatusOK, localapi.Network{
-			Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(), DNS: s.dns.Load(),
-		})
+		network := localapi.Network{Subnets: s.lease.Subnets(), Networks: s.network.Networks(), MTU: s.transport.MTU(), DNS: s.dns.Load()}
+		if segmenter, ok := s.transport.(backend.Segmenter); ok {
+			network.MaxSegments = segmenter.MaxSegments()
+		}
+		reply(w, http.StatusOK, network)
 	}))
 	mux.HandleFunc("GET "+localapi.PathHostPorts+"{veth}", d.whenReady(func(s *session, w http.ResponseWriter, r *http.Request) {
 		if err := s.router.AwaitHostPorts(r.Context(), r.PathValue("veth")); err != nil {

@@ -100,6 +100,9 @@ func (s *session) keepPorts(ctx context.Context) {
 			return
 		case <-s.portsChanged:
 		}
+		// An ADD is over by then, and has not had to wait for the kernel's lock.
+		time.Sleep(settleTime)
+		s.portsChanged.Lower()
 		if s.repairs.Holds(repair.Port) {
 			s.portsChanged.Raise()
 		} else {

@@ -11,6 +11,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/pods"
 )
@@ -49,6 +50,10 @@ func detach(c *config, args *skel.CmdArgs) error {
 	a := attachment(args)
 	record, _ := pods.Load(c.paths(), a) // Without one there are no host ports.
 	removeForeignVeth(args, record)
+	// The kernel takes tens of milliseconds over this, which other pods need not spend waiting for the lock.
+	if err := kernel.DeleteLink(a.Veth()); err != nil {
+		return err
+	}
 	if err := withBook(c.paths(), func(b *pods.Book) error { return b.Remove(a) }); err != nil {
 		return err
 	}

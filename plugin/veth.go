@@ -95,6 +95,9 @@ func (p *pod) configure() error {
 			return err
 		}
 	}
+	if p.network.MaxSegments > 0 {
+		_ = netlink.LinkSetGSOMaxSegs(link, p.network.MaxSegments) // It only adds speed.
+	}
 	if err := netlink.LinkSetUp(link); err != nil {
 		return fmt.Errorf("set %s up in the pod: %w", p.IfName, err)
 	}

@@ -26,8 +26,9 @@ type inbound struct {
 	data      [manyMessages]unix.Iovec
 	controls  [manyMessages]segmentSize
 	messages  [manyMessages]message
-	// large says that the last turn ended with a large message.
-	large bool
+	// carried is the bytes of the last turn, and large says that it ended with a large message.
+	carried int
+	large   bool
 }
 
 func newInbound(peers *peerTable, joins offload.Kinds, write func([][]byte)) *inbound {
@@ -68,7 +69,9 @@ func (in *inbound) turn(s *socket) {
 	if in.large {
 		messages = messages[:fewMessages]
 	}
+	in.carried = 0
 	for i := range s.call(unix.SYS_RECVMMSG, messages) {
+		in.carried += int(messages[i].length)
 		in.large = messages[i].length > offload.Largest/fewMessages
 		in.take(in.from[i].addr(), in.datagrams[i][:messages[i].length], int(in.controls[i].size))
 		in.arm(i)

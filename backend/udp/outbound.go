@@ -21,6 +21,8 @@ type outbound struct {
 	mtu     int
 	// buffer holds one turn's packets, one after the other, until they are sent.
 	buffer []byte
+	// carried is the bytes of the last turn.
+	carried int
 }
 
 func newOutbound(peers *peerTable, sockets []*socket, mtu int) *outbound {
@@ -33,11 +35,12 @@ func newOutbound(peers *peerTable, sockets []*socket, mtu int) *outbound {
 
 func (o *outbound) turn(queue int) error {
 	defer o.flush()
-	for used, count := 0, 0; used <= turnBytes && count < turnPackets; count++ {
-		switch n, err := unix.Read(queue, o.buffer[used:][:offload.HeaderSize+offload.Largest]); {
+	o.carried = 0
+	for count := 0; o.carried <= turnBytes && count < turnPackets; count++ {
+		switch n, err := unix.Read(queue, o.buffer[o.carried:][:offload.HeaderSize+offload.Largest]); {
 		case err == nil:
-			o.add(o.buffer[used:][:n])
-			used += n
+			o.add(o.buffer[o.carried:][:n])
+			o.carried += n
 		case errors.Is(err, unix.EAGAIN):
 			return nil
 		case errors.Is(err, unix.EINVAL):

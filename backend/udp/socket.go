@@ -12,8 +12,9 @@ import (
 	"twill/subnet"
 )
 
-// socketBuffer holds a few milliseconds of a fast link, which rides out a wait for the scheduler.
-const socketBuffer = 4 << 20
+// socketBuffer rides out a wait for the scheduler. All flows from one peer share it, so a larger one lets a
+// bulk flow delay the others for longer, and gains no throughput.
+const socketBuffer = 1 << 20
 
 // A socket is one of those that share the tunnel's port. The kernel gives each peer's datagrams
 // to one of them, so they stay in order.

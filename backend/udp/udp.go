@@ -63,6 +63,9 @@ func New(o backend.Options) (*Backend, error) {
 // MTU returns the size of the largest packet that fits a datagram.
 func (b *Backend) MTU() int { return b.mtu }
 
+// MaxSegments implements backend.Segmenter. One packet more would cross the kernel alone.
+func (b *Backend) MaxSegments() int { return min(maxSegments, maxPayload/b.mtu) }
+
 // Data returns nil: peers need only the node's address.
 func (*Backend) Data(subnet.Family) json.RawMessage { return nil }
 

@@ -4,8 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"golang.org/x/sys/unix"
+)
+
+const (
+	// linger is how long a busy worker looks for more packets before it sleeps.
+	linger = 100 * time.Microsecond
+	// bulk is the bytes in a turn from which the cores are better left to those who send and receive them.
+	bulk = 4 << 10
 )
 
 // A worker is one thread that carries both directions. What the kernel answers to a packet, such as TCP's
@@ -17,6 +25,8 @@ type worker struct {
 	sockets []*socket
 	out     *outbound
 	in      *inbound
+	// busy says that the last wait was a short one.
+	busy bool
 }
 
 // run gives each queue and socket that has packets one short turn in each round. Flows are spread over the
@@ -50,7 +60,7 @@ func (w *worker) run(ctx context.Context) error {
 		watch(s.fd, func() error { w.in.turn(s); return nil })
 	}
 	for events := make([]unix.EpollEvent, len(turns)); err == nil; {
-		n, failure := unix.EpollWait(poll, events, -1)
+		n, failure := w.wait(poll, events)
 		if failure != nil && !errors.Is(failure, unix.EINTR) {
 			return fmt.Errorf("wait for packets: %w", failure)
 		}
@@ -59,4 +69,19 @@ func (w *worker) run(ctx context.Context) error {
 		}
 	}
 	return err
+}
+
+// wait stays awake while small packets follow each other closely, since waking a core takes longer than carrying
+// one. It gives way to any other thread meanwhile, and sparse traffic never makes it spin.
+func (w *worker) wait(poll int, events []unix.EpollEvent) (n int, err error) {
+	start := time.Now()
+	for w.busy && max(w.out.carried, w.in.carried) < bulk && time.Since(start) < linger {
+		if n, err = unix.EpollWait(poll, events, 0); n != 0 {
+			return n, err
+		}
+		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	}
+	n, err = unix.EpollWait(poll, events, -1)
+	w.busy = time.Since(start) < 2*linger
+	return n, err
 }

@@ -36,8 +36,11 @@ func (f *Firewall) shared() *table {
 	t.hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, prioritySNAT)
 	t.rule("postrouting", "what stays on the node keeps its source", linkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), verdict(expr.VerdictAccept))
 
-	t.hook("count-input", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityCount)
-	t.hook("count-postrouting", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, priorityCount)
+	// Even an empty chain costs every packet a call.
+	if f.config.CountBytes {
+		t.hook("count-input", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityCount)
+		t.hook("count-postrouting", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, priorityCount)
+	}
 
 	f.martianRules(t, f.families[0])
 	for _, family := range f.families {

@@ -94,10 +94,19 @@ func parseEvent(m syscall.NetlinkMessage, tunnels map[int]bool) (e Event, matter
 	if len(m.Data) < unix.SizeofRtMsg {
 		return Event{Subject: Node}, true
 	}
+	// A link's header has the index where a neighbour's does.
+	const indexOffset = 4
+	index := int(binary.NativeEndian.Uint32(m.Data[indexOffset:]))
 	switch kind := m.Header.Type; kind {
 	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
-		if strings.HasPrefix(string(attributes(m.Data, unix.SizeofIfInfomsg)[unix.IFLA_IFNAME]), "veth") {
+		const featuresChanged = 2 // IFLA_EVENT_FEATURES
+		values := attributes(m.Data, unix.SizeofIfInfomsg)
+		if strings.HasPrefix(string(values[unix.IFLA_IFNAME]), "veth") {
 			return Event{Subject: PodLink}, true
+		}
+		// A bridge announces its features anew for each port that comes or goes.
+		if why := values[unix.IFLA_EVENT]; len(why) == 4 && binary.NativeEndian.Uint32(why) == featuresChanged {
+			return Event{Subject: Node}, tunnels[index]
 		}
 	case unix.RTM_NEWQDISC, unix.RTM_DELQDISC:
 		return Event{Subject: PodLink}, true
@@ -110,8 +119,8 @@ func parseEvent(m syscall.NetlinkMessage, tunnels map[int]bool) (e Event, matter
 			Dst: netip.PrefixFrom(Addr(attributes(m.Data, unix.SizeofRtMsg)[unix.RTA_DST]), int(m.Data[lengthOffset])),
 		}, true
 	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH, unix.RTM_GETNEIGH:
-		const indexOffset, stateOffset = 4, 8
-		if !tunnels[int(binary.NativeEndian.Uint32(m.Data[indexOffset:]))] {
+		const stateOffset = 8
+		if !tunnels[index] {
 			return e, false
 		}
 		values := attributes(m.Data, unix.SizeofNdMsg)

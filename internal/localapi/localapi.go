@@ -32,6 +32,8 @@ type Network struct {
 	// Networks are the whole cluster's.
 	Networks []netip.Prefix `json:"networks"`
 	MTU      int            `json:"mtu"`
+	// MaxSegments, if set, is how many packets a pod should hand to its link as one.
+	MaxSegments int `json:"maxSegments,omitempty"`
 	// DNS is missing where the node serves no names.
 	DNS *DNS `json:"dns,omitempty"`
 }

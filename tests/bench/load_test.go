@@ -58,6 +58,10 @@ func sockaddr(at netip.AddrPort) unix.Sockaddr {
 // newSocket is called in a host's namespace.
 func newSocket(kind int) (socket, error) {
 	fd, err := unix.Socket(unix.AF_INET, kind|unix.SOCK_CLOEXEC, 0)
+	if kind == unix.SOCK_STREAM {
+		// That is most distributions' default, and fills any queue that it meets.
+		err = errors.Join(err, unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "cubic"))
+	}
 	patience := &unix.Timeval{Sec: 1}
 	// Closing resets a connection, so that no round leaves anything to the next.
 	return socket(fd), errors.Join(err, unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, patience), unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, patience),
@@ -107,9 +111,7 @@ func (p path) connect(kind int) (client, server socket) {
 	labtest.Check(p.b, p.from.Do(func() (err error) { client, err = dial(kind, p.target()); return err }))
 	if listener := server; kind == unix.SOCK_STREAM {
 		defer listener.close()
-		var err error
-		server, err = listener.accept()
-		labtest.Check(p.b, err)
+		labtest.Eventually(p.b, func() (err error) { server, err = listener.accept(); return err })
 	}
 	return client, server
 }
