@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"maps"
 	"net/netip"
 	"os"
@@ -118,11 +119,16 @@ func installPlugin(source string, p layout.Paths) error {
 			source = p.PluginBinary()
 		}
 	}
-	binary, err := os.ReadFile(source)
+	binary, err := os.Open(source)
 	if err != nil {
 		return fmt.Errorf("find the CNI binary: %w; put %s beside twill, or name it with --cni-plugin", err, layout.CNIPlugin)
 	}
-	if _, err := statefile.Write(p.PluginBinary(), binary, 0o755); err != nil {
+	defer binary.Close()
+	info, err := binary.Stat()
+	if err != nil {
+		return err
+	}
+	if _, err := statefile.WriteFrom(p.PluginBinary(), io.NewSectionReader(binary, 0, info.Size()), 0o755); err != nil {
 		return err
 	}
 	if link := loopbackPlugin(p); !statefile.Exists(link) {

@@ -141,5 +141,5 @@ spec:
         # Legacy iptables has no netlink interface, so the node's own program reads and removes those rules.
         - {name: programs, hostPath: {path: /usr, type: Directory}}
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
-        # The udp backend's TUN device.
+        # The TUN device of the udp backend, and of wireguard-go.
         - {name: tun, hostPath: {path: /dev/net, type: DirectoryOrCreate}}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -14,13 +15,30 @@ import (
 
 func TestParseConfig(t *testing.T) {
 	for text, want := range map[string]string{
-		`{"Network":"10.244.0.0/16"}`: "{[{10.244.0.0/16 10.244.1.0/24 10.244.255.0/24 invalid Prefix}] {udp 8285 0 0 false false false}}",
-		`{"network":"10.244.7.7/23","other":1,"backend":{"type":"VXLAN","directRouting":true}}`:                               "{[{10.244.6.0/23 10.244.6.128/25 10.244.7.128/25 invalid Prefix}] {vxlan 8472 0 1 false false true}}",
-		`{"Network":"10.0.0.0/8","SubnetLen":20,"SubnetMin":"10.0.0.0","SubnetMax":"10.9.16.0","Backend":{"Type":"host-gw"}}`: "{[{10.0.0.0/8 10.0.0.0/20 10.9.16.0/20 invalid Prefix}] {host-gw 0 0 0 false false false}}",
-		`{"EnableIPv4":false,"EnableIPv6":true,"IPv6Network":"fd00::/56","IPv6ServiceNetwork":"fd01::/112"}`:                  "{[{fd00::/56 fd00:0:0:1::/64 fd00:0:0:ff::/64 fd01::/112}] {udp 8285 0 0 false false false}}",
+		`{"Network":"10.244.0.0/16"}`:           "[{10.244.0.0/16 10.244.1.0/24 10.244.255.0/24 invalid Prefix}]",
+		`{"network":"10.244.7.7/23","other":1}`: "[{10.244.6.0/23 10.244.6.128/25 10.244.7.128/25 invalid Prefix}]",
+		`{"Network":"10.0.0.0/8","SubnetLen":20,"SubnetMin":"10.0.0.0","SubnetMax":"10.9.16.0"}`:             "[{10.0.0.0/8 10.0.0.0/20 10.9.16.0/20 invalid Prefix}]",
+		`{"EnableIPv4":false,"EnableIPv6":true,"IPv6Network":"fd00::/56","IPv6ServiceNetwork":"fd01::/112"}`: "[{fd00::/56 fd00:0:0:1::/64 fd00:0:0:ff::/64 fd01::/112}]",
 	} {
-		if got, err := ParseConfig([]byte(text)); err != nil || fmt.Sprintf("{%v %v}", got.Ranges, got.Backend) != want {
+		if got, err := ParseConfig([]byte(text)); err != nil || fmt.Sprint(got.Ranges) != want {
 			t.Errorf("ParseConfig(%s) = %v, %v; want %s", text, got, err, want)
+		}
+	}
+}
+
+func TestParseBackend(t *testing.T) {
+	for text, want := range map[string]BackendConfig{
+		`null`: {Type: UDP, Port: 8285},
+		`{"type":"VXLAN","directRouting":true,"FastPath":true}`: {Type: VXLAN, Port: 8472, VNI: 1, DirectRouting: true, FastPath: true},
+		`{"Type":"host-gw","Port":7,"FastPath":true}`:           {Type: HostGW},
+		`{"Type":"ipip","DirectRouting":true}`:                  {Type: IPIP, DirectRouting: true},
+		`{"Type":"wireguard"}`:                                  {Type: WireGuard, Port: 51820, PortV6: 51821, Mode: Separate},
+		`{"Type":"wireguard","ListenPort":7,"Mode":"auto","PersistentKeepaliveInterval":2,"PSK":"AQ` + strings.Repeat("A", 41) + `="}`: {
+			Type: WireGuard, Port: 7, PortV6: 51821, Mode: OverEither, Keepalive: 2 * time.Second, PSK: [KeySize]byte{1},
+		},
+	} {
+		if got, err := ParseConfig([]byte(`{"Network":"10.244.0.0/16","backend":` + text + `}`)); err != nil || got.Backend != want {
+			t.Errorf("%s is %+v, %v; want %+v", text, got.Backend, err, want)
 		}
 	}
 }

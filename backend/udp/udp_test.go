@@ -103,7 +103,7 @@ func TestPacketsCrossASocketWholeAndWithoutAllocation(t *testing.T) {
 			for _, size := range want {
 				packets = append(packets, append(make([]byte, offload.HeaderSize), packetTo(own.Addr().Next(), size)...))
 			}
-			got := make([]int, 0, len(want))
+			got, deadline := make([]int, 0, len(want)), time.Now().Add(labtest.Patience())
 			out, in := newOutbound(peers, sockets, 1472), newInbound(peers, offload.Kinds{}, func(parts [][]byte) { got = append(got, len(parts[1])) })
 			allocations := testing.AllocsPerRun(20, func() {
 				for _, p := range packets {
@@ -111,7 +111,7 @@ func TestPacketsCrossASocketWholeAndWithoutAllocation(t *testing.T) {
 				}
 				out.flush()
 				got = got[:0]
-				for deadline := time.Now().Add(labtest.Patience()); len(got) < len(want) && time.Now().Before(deadline); {
+				for len(got) < len(want) && time.Now().Before(deadline) {
 					in.turn(s)
 				}
 			})

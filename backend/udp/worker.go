@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"twill/internal/kernel"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -37,22 +39,18 @@ func (w *worker) run(ctx context.Context) error {
 		return err
 	}
 	defer closeAll(poll)
-	// Closing one end of the pipe makes the other ready.
-	var alarm [2]int
-	if err := unix.Pipe2(alarm[:], unix.O_CLOEXEC); err != nil {
+	alarm, release, err := kernel.Alarm(ctx)
+	if err != nil {
 		return err
 	}
-	defer closeAll(alarm[0])
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	context.AfterFunc(ctx, func() { closeAll(alarm[1]) })
+	defer release()
 
 	var turns []func() error
 	watch := func(fd int, turn func() error) {
 		turns = append(turns, turn)
 		err = errors.Join(err, unix.EpollCtl(poll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(len(turns) - 1)}))
 	}
-	watch(alarm[0], ctx.Err)
+	watch(alarm, ctx.Err)
 	for _, queue := range w.queues {
 		watch(queue, func() error { return w.out.turn(queue) })
 	}

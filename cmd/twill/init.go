@@ -93,7 +93,7 @@ func (f *initFlags) checkUnchanged(text []byte) error {
 		return err
 	}
 	want, err := subnet.ParseConfig(text)
-	if err != nil || !slices.Equal(have.Ranges, want.Ranges) || have.Backend.Type != want.Backend.Type || have.Domain != want.Domain {
+	if err != nil || !slices.Equal(have.Ranges, want.Ranges) || have.Backend != want.Backend || have.Domain != want.Domain {
 		return fmt.Errorf("the cluster exists, with pods in %s on %s; leave the network's flags out, and change it with `twill network set`",
 			joined(have.Networks()), have.Backend.Type)
 	}

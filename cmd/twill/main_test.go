@@ -68,7 +68,7 @@ func TestBadConfigFile(t *testing.T) {
 
 func TestWrongUsageExitsWithTwo(t *testing.T) {
 	for _, line := range []string{
-		"frobnicate", "service frobnicate", "status extra", "status -o xml", "run", "run -p 80 -- true", "demo --backend ipip",
+		"frobnicate", "service frobnicate", "status extra", "status -o xml", "run", "run -p 80 -- true", "demo --backend ipsec",
 		"daemon --mark-mask 0x4000", "daemon --public-ip ::1", "daemon --cni-chain bandwidth", "daemon --etcd-endpoints nowhere",
 		"daemon --subnet-lease-renew-margin 0", "apply --etcd-prefix /x", "network set --etcd-prefix /x",
 	} {
@@ -82,12 +82,12 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 
 func TestNetworkFlagsChangeOnlyTheirParts(t *testing.T) {
 	var e networkEdit
-	e.backend = "udp"
+	e.backend, e.fastPath = "udp", new(false)
 	if err := listOf(&e.networks, "", parsePrefix).Set("fd00::/56"); err != nil {
 		t.Fatal(err)
 	}
 	got, err := e.apply([]byte(`{"network":"10.0.0.0/8","Other":1,"backend":{"type":"vxlan","Port":7}}`))
-	if want := `{"Backend":{"Port":7,"Type":"udp"},"EnableIPv4":false,"EnableIPv6":true,"IPv6Network":"fd00::/56","Other":1}`; string(got) != want {
+	if want := `{"Backend":{"FastPath":false,"Port":7,"Type":"udp"},"EnableIPv4":false,"EnableIPv6":true,"IPv6Network":"fd00::/56","Other":1}`; string(got) != want {
 		t.Errorf("got %s, %v; want %s", got, err, want)
 	}
 }

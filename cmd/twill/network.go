@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -41,6 +42,7 @@ type networkEdit struct {
 	networks, services []netip.Prefix
 	backend, domain    string
 	mtu                uint16
+	fastPath           *bool
 	force              bool
 }
 
@@ -49,8 +51,15 @@ func (e *networkEdit) addFlags(flags *pflag.FlagSet) {
 	flags.Var(listOf(&e.services, "cidrs", parsePrefix), "service-network", "the range of cluster IPs, likewise")
 	flags.StringVar(&e.backend, "backend", "", "`type` of backend: vxlan (a new network's default), host-gw, udp, wireguard or ipip")
 	flags.Uint16Var(&e.mtu, "mtu", 0, "`size` of the largest packet between nodes, where the path is narrower than the uplink")
+	flags.BoolFunc("fast-path", "on vxlan, take established flows past the bridge and netfilter; --fast-path=false ends that", func(text string) error {
+		on, err := strconv.ParseBool(text)
+		e.fastPath = &on
+		return err
+	})
 	flags.StringVar(&e.domain, "cluster-domain", "", "`domain` of the services' names; by default cluster.local")
 }
+
+func (e *networkEdit) editsBackend() bool { return e.backend != "" || e.mtu != 0 || e.fastPath != nil }
 
 func newNetworkSetCommand() *cobra.Command {
 	var e networkEdit
@@ -88,7 +97,7 @@ func newNetworkSetCommand() *cobra.Command {
 
 // text returns the config to write: the one given, or the store's, with what the flags change.
 func (e *networkEdit) text(cmd *cobra.Command, args []string, s *store.Store) (text []byte, err error) {
-	edits := len(e.networks)+len(e.services) > 0 || e.backend+e.domain != "" || e.mtu != 0
+	edits := len(e.networks)+len(e.services) > 0 || e.domain != "" || e.editsBackend()
 	switch {
 	case len(args) > 0 && e.file != "":
 		return nil, usagef("give the JSON or --file, not both")
@@ -174,7 +183,7 @@ func (e *networkEdit) apply(text []byte) ([]byte, error) {
 	if e.domain != "" {
 		put(config, "ClusterDomain", e.domain)
 	}
-	if e.backend != "" || e.mtu != 0 {
+	if e.editsBackend() {
 		var backend object
 		if json.Unmarshal(config.take("Backend"), &backend) != nil || backend == nil {
 			backend = object{"Type": []byte(`"udp"`)} // That is what a config without one means.
@@ -185,7 +194,13 @@ func (e *networkEdit) apply(text []byte) ([]byte, error) {
 		if e.mtu != 0 {
 			put(backend, "MTU", e.mtu)
 		}
-		put(config, "Backend", backend)
+		if e.fastPath != nil {
+			put(backend, "FastPath", *e.fastPath)
+		}
+		var kind string
+		if put(config, "Backend", backend); e.fastPath != nil && *e.fastPath && json.Unmarshal(backend.take("Type"), &kind) == nil && !strings.EqualFold(kind, string(subnet.VXLAN)) {
+			return nil, usagef("--fast-path is for vxlan, and the backend is %q", kind)
+		}
 	}
 	return json.Marshal(config)
 }

@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -42,6 +42,10 @@ type Event struct {
 	MAC net.HardwareAddr
 }
 
+// podPause lets the dozen events of a new pod gather. The plugin would otherwise pay for a wake-up with each,
+// as it would if Go's poller had the socket.
+const podPause = 5 * time.Millisecond
+
 // Watch tells of each event until the context ends. It first tells of Anything, since what came before
 // it listened was lost.
 func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
@@ -49,16 +53,20 @@ func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
 	if err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
-	socket := os.NewFile(uintptr(fd), "netlink")
-	defer socket.Close()
+	defer func() { _ = unix.Close(fd) }()
 	const groups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
 		unix.RTMGRP_TC | unix.RTMGRP_IPV4_RULE | 1<<(unix.RTNLGRP_IPV6_RULE-1)
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
-	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
-	indexes := map[int]bool{}
+	alarm, release, err := Alarm(ctx)
+	if err != nil {
+		return fmt.Errorf("watch the kernel: %w", err)
+	}
+	defer release()
+	indexes, amongPods := map[int]bool{}, false
 	pass := func(e Event) {
+		amongPods = e.Subject == PodLink
 		if e.Subject == Anything || e.Subject == Node {
 			clear(indexes)
 			for _, name := range tunnels {
@@ -71,13 +79,21 @@ func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
 	}
 	pass(Event{})
 	for buffer := make([]byte, 1<<16); ; {
-		n, err := socket.Read(buffer)
-		if ctx.Err() != nil {
+		n, err := unix.Read(fd, buffer)
+		switch {
+		case ctx.Err() != nil:
 			return nil
-		} else if err != nil && !errors.Is(err, unix.ENOBUFS) {
+		case errors.Is(err, unix.EAGAIN):
+			if amongPods {
+				time.Sleep(podPause)
+			}
+			amongPods = false
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}, {Fd: int32(alarm), Events: unix.POLLIN}}, -1) // The read tells of a failure.
+			continue
+		case err != nil && !errors.Is(err, unix.ENOBUFS):
 			return fmt.Errorf("watch the kernel: %w", err)
 		}
-		messages, unreadable := syscall.ParseNetlinkMessage(buffer[:n])
+		messages, unreadable := syscall.ParseNetlinkMessage(buffer[:max(n, 0)])
 		if err != nil || unreadable != nil {
 			pass(Event{})
 		}

@@ -55,6 +55,9 @@ func (r *Report) checkFlannel(text string) subnet.Config {
 		return config
 	}
 	add(&r.Changes, "Twill takes flannel's network config: %v on %s.", config.Networks(), config.Backend.Type)
+	if config.Backend.PSK != [subnet.KeySize]byte{} {
+		add(&r.Warnings, "That config holds a PSK, so twill keeps no copy of it. Put it in twill's ConfigMap before you delete flannel's.")
+	}
 	if t := config.Backend.Type; t == subnet.UDP || t == subnet.WireGuard {
 		add(&r.Warnings, "On %s, a node's packets to other nodes are lost from when flanneld stops until twill has started. Pods' TCP connections go on; those from the node itself or through its node ports break.", t)
 	}

@@ -46,7 +46,7 @@ func (b *Book) Close() error { return b.files.Close() }
 // Add writes a record and reserves its addresses. The caller must make the veth before it closes
 // the book: without one, the record is a dead pod's.
 func (b *Book) Add(r Record) error {
-	if err := recordFormat.Save(recordPath(b.paths, r.Veth()), r); err != nil {
+	if err := recordFormat.SaveForThisBoot(recordPath(b.paths, r.Veth()), r); err != nil {
 		return err
 	}
 	for i, addr := range r.Addrs {

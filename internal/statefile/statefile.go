@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -18,10 +19,15 @@ var ErrNewer = errors.New("written by a newer twill; upgrade this node")
 // Write makes path hold data with the given mode, and reports whether that changed anything.
 // Readers and crashes see the old content or the new, never a part. Missing folders are made.
 func Write(path string, data []byte, mode fs.FileMode) (changed bool, err error) {
-	if holds(path, data, mode) {
+	return WriteFrom(path, io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data))), mode)
+}
+
+// WriteFrom is Write for what is too large to keep in memory.
+func WriteFrom(path string, content *io.SectionReader, mode fs.FileMode) (changed bool, err error) {
+	if holds(path, content, mode) {
 		return false, nil
 	}
-	if err := replace(path, data, mode); err != nil {
+	if err := replace(path, content, mode, (*os.File).Sync); err != nil {
 		return false, fmt.Errorf("write %s: %w", path, err)
 	}
 	return true, nil
@@ -71,19 +77,31 @@ func RemoveDurably(path string) error {
 	if err := Remove(path); err != nil {
 		return err
 	}
-	return syncDir(filepath.Dir(path))
+	return syncDir(filepath.Dir(path), (*os.File).Sync)
 }
 
-func holds(path string, data []byte, mode fs.FileMode) bool {
+func holds(path string, content *io.SectionReader, mode fs.FileMode) bool {
 	info, err := os.Stat(path)
-	if err != nil || info.Size() != int64(len(data)) || info.Mode().Perm() != mode {
+	if err != nil || info.Size() != content.Size() || info.Mode().Perm() != mode {
 		return false
 	}
-	have, err := os.ReadFile(path)
-	return err == nil && bytes.Equal(have, data)
+	f, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	size := min(content.Size(), 64<<10)
+	have, want := make([]byte, size), make([]byte, size)
+	for at := int64(0); at < content.Size(); at += size {
+		n, _ := f.ReadAt(have, at) // What cannot be read differs.
+		if m, _ := content.ReadAt(want, at); m == 0 || !bytes.Equal(have[:n], want[:m]) {
+			return false
+		}
+	}
+	return true
 }
 
-func replace(path string, data []byte, mode fs.FileMode) error {
+func replace(path string, content io.Reader, mode fs.FileMode, sync func(*os.File) error) error {
 	dir := filepath.Dir(path)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
@@ -93,22 +111,22 @@ func replace(path string, data []byte, mode fs.FileMode) error {
 	if err != nil {
 		return err
 	}
-	_, err = f.Write(data)
-	if err = errors.Join(err, f.Chmod(mode), f.Sync(), f.Close()); err == nil {
+	_, err = io.Copy(f, content)
+	if err = errors.Join(err, f.Chmod(mode), sync(f), f.Close()); err == nil {
 		err = os.Rename(f.Name(), path)
 	}
 	if err != nil {
 		return errors.Join(err, os.Remove(f.Name()))
 	}
-	return syncDir(dir)
+	return syncDir(dir, sync)
 }
 
-func syncDir(dir string) error {
+func syncDir(dir string, sync func(*os.File) error) error {
 	d, err := os.Open(dir)
 	if err != nil {
 		return err
 	}
-	return errors.Join(d.Sync(), d.Close())
+	return errors.Join(sync(d), d.Close())
 }
 
 // A Format is one of our JSON formats: an object with a "version" field beside those of T, which
@@ -168,15 +186,35 @@ func (f Format[T]) Load(path string) (T, error) {
 
 // Save writes value to path, for the owner's eyes only. It refuses to replace a later version.
 func (f Format[T]) Save(path string, value T) error {
+	data, err := f.successor(path, value)
+	if err == nil {
+		_, err = Write(path, data, 0o600)
+	}
+	return err
+}
+
+// SaveForThisBoot does not wait for the disk, so a loss of power may leave the file empty.
+func (f Format[T]) SaveForThisBoot(path string, value T) error {
+	data, err := f.successor(path, value)
+	if err != nil {
+		return err
+	}
+	if err := replace(path, bytes.NewReader(data), 0o600, func(*os.File) error { return nil }); err != nil {
+		return fmt.Errorf("write %s: %w", path, err)
+	}
+	return nil
+}
+
+// successor returns what may replace the file at path.
+func (f Format[T]) successor(path string, value T) ([]byte, error) {
 	if old, err := os.ReadFile(path); err == nil {
 		if err := f.checkVersion(old); errors.Is(err, ErrNewer) {
-			return fmt.Errorf("write %s: %w", path, err)
+			return nil, fmt.Errorf("write %s: %w", path, err)
 		}
 	}
 	data, err := f.Encode(value)
 	if err != nil {
-		return fmt.Errorf("write %s: %w", path, err)
+		return nil, fmt.Errorf("write %s: %w", path, err)
 	}
-	_, err = Write(path, data, 0o600)
-	return err
+	return data, nil
 }

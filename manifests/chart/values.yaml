@@ -20,8 +20,10 @@ host:
   kubeletConfig: /etc/kubernetes/kubelet.conf
   # Lets twill run the node's own iptables-legacy. Turn it off where no node has legacy rules.
   legacyIptables: true
-  # Only the udp backend needs it.
+  # The udp backend needs it, and so does wireguard on a kernel without its own.
   tun: true
+  # Lets twill load the fast path. Backend.FastPath in the network above implies it.
+  bpf: false
 
 # Render the daemon, and the jobs that run on nodes labelled twill=back and twill=reset.
 daemon: true

@@ -106,10 +106,13 @@ func (r *Registry) settle(v view, given Network, maps ConfigMaps) (Network, erro
 	}
 	var adopted string
 	if given.Text == nil {
-		if adopted = cmp.Or(maps.Flannel, v.adoptedByAny()); adopted != "" {
-			given = Network{[]byte(adopted), "flannel's config"}
-		} else {
+		switch text := cmp.Or(maps.Flannel, v.adoptedByAny()); text {
+		case "":
 			given.Text = []byte("{}")
+		case withheld:
+			return given, errors.New("flannel's ConfigMap is gone, and twill kept no copy since it held a PSK; put its net-conf.json in twill's ConfigMap")
+		default:
+			given, adopted = Network{[]byte(text), "flannel's config"}, publishable(text)
 		}
 	}
 	r.edit(func() bool { r.adopted, adopted = adopted, r.adopted; return r.adopted != adopted })
@@ -119,6 +122,16 @@ func (r *Registry) settle(v view, given Network, maps ConfigMaps) (Network, erro
 		r.api.Warn(self.reference(), "NoPodSubnet", err.Error())
 	}
 	return network, err
+}
+
+// withheld stands for a config that may not go in an annotation, which many may read.
+const withheld = "withheld, since it holds a PSK"
+
+func publishable(text string) string {
+	if strings.Contains(strings.ToLower(text), `"psk"`) {
+		return withheld
+	}
+	return text
 }
 
 // adoptedByAny takes the oldest Node's word, so that all nodes agree.

@@ -44,6 +44,18 @@ func TestInitJoinAndAServiceByName(t *testing.T) {
 	}
 }
 
+func TestInitWithWireGuard(t *testing.T) {
+	labtest.NeedTUN(t)
+	b := newBed(t, lab.IPv4)
+	first, token := b.first(t, "--backend", "wireguard")
+	second := b.join(t, token)
+	labtest.ReachPod(t, labtest.Pod(t, first, "a").Host, labtest.Pod(t, second, "b").Host)
+	if backend := labtest.Ready(t, second).Backend; backend != "wireguard" {
+		t.Errorf("the second node runs %s", backend)
+	}
+	refused(t, first, "network set --fast-path", "is for vxlan")
+}
+
 // privateFiles counts the files that hold a key, each of which only its owner may read.
 func privateFiles(t *testing.T, n *lab.Node) (count int) {
 	t.Helper()

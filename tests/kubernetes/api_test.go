@@ -4,6 +4,7 @@ package kubernetes
 import (
 	"errors"
 	"fmt"
+	"net/http"
 	"net/netip"
 	"os"
 	"slices"
@@ -145,6 +146,16 @@ func TestNetworkIsFound(t *testing.T) {
 	expect("10.240.0.0/12", "host-gw")
 	b.Kube.Delete(t, flannel)
 	expect("10.240.0.0/12", "host-gw")
+
+	psk := strings.Repeat("A", 43) + "="
+	flannel = configMap("kube-flannel-cfg", "net-conf.json", `{"Network":"10.240.0.0/12","Backend":{"Type":"wireguard","PSK":"`+psk+`"}}`)
+	expect("10.240.0.0/12", "wireguard")
+	if nodes, err := b.Kube.Do(http.MethodGet, "/api/v1/nodes", ""); err != nil || strings.Contains(nodes, psk) {
+		t.Errorf("the Nodes show the PSK, or %v", err)
+	}
+	b.Kube.Delete(t, flannel)
+	labtest.Check(t, n.Start())
+	labtest.Problem(t, n, "kept no copy since it held a PSK")
 }
 
 func TestServiceFaultsBecomeEvents(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/svc"
@@ -51,13 +52,22 @@ func TestFreshCluster(t *testing.T) {
 		t.Errorf("the log has a complaint:\n%s", log)
 	}
 
-	t.Log("the udp backend, with the same privileges")
-	c.kubectl(`-n kube-system patch configmap twill -p '{"data":{"net-conf.json":"{\"Backend\":{\"Type\":\"udp\"}}"}}'`)
-	c.kubectl("-n kube-system delete pods -l " + daemonPods)
-	c.await(daemonPods, "node1", "node2")
-	labtest.Contains(t, c.kubectl("-n kube-system exec daemonset/twill -- twill status"), "udp")
-	for _, p := range paths {
-		labtest.Reach(t, p.from, p.to)
+	// The first two need no more than the manifest's privileges, and the chart adds what the third does.
+	for _, step := range []struct{ set, want string }{
+		{"Type=udp", `"backend": "udp"`},
+		{"Type=wireguard", `"backend": "wireguard"`},
+		{"Type=vxlan,network.Backend.FastPath=true", `"fastPath": "` + map[bool]string{true: "on", false: "off"}[kernel.AtLeast(6, 6)]},
+	} {
+		t.Log(step.set)
+		objects, err := exec.Command(labtest.KubeProgram(t, "helm"), "template", "-n", "kube-system", manifestDir+"chart", "--set", "network.Backend."+step.set).Output()
+		labtest.Check(t, err)
+		c.apply(string(objects))
+		c.kubectl("-n kube-system delete pods -l " + daemonPods)
+		c.await(daemonPods, "node1", "node2")
+		labtest.Contains(t, c.kubectl("-n kube-system exec daemonset/twill -- twill status -o json"), step.want)
+		for _, p := range paths {
+			labtest.Reach(t, p.from, p.to)
+		}
 	}
 
 	t.Log("the way out")

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/internal/layout"
@@ -161,6 +162,13 @@ func TestUnitsWithoutAPackage(t *testing.T) {
 	for range 2 {
 		labtest.Contains(t, m.sh("%s init --conntrack-max-per-core 0", twill), "twill join")
 	}
+	// The unit allows what the fast path and WireGuard need.
+	if m.sh("%s network set --fast-path", twill); kernel.AtLeast(6, 6) {
+		m.await(twill+" status -o json", `"fastPath": "on"`)
+	}
+	m.sh("%s network set --backend wireguard --force", twill)
+	m.await(twill+" status -o json", `"backend": "wireguard"`, `"ready": true`)
+	m.await("ss -uln", ":51820")
 	m.sh("%[1]s service create web --port 80; %[1]s backup /backup; %[1]s service delete web; %[1]s restore --force /backup; %[1]s service show web", twill)
 	_, err := m.try("%s reset", twill)
 	labtest.Refused(t, err, "last server")

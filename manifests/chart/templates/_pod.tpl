@@ -38,6 +38,9 @@ securityContext:
       - NET_RAW # legacy iptables' socket
       - SYS_CHROOT # running the node's own programs
       {{- end }}
+      {{- if .bpf }}
+      - BPF # loading the fast path
+      {{- end }}
 {{- end }}
 
 {{- define "twill.mounts" -}}

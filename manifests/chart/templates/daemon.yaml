@@ -59,7 +59,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{ toJson .Values.resources }}
-          {{- include "twill.security" (dict "legacy" .Values.host.legacyIptables) | nindent 10 }}
+          {{- include "twill.security" (dict "legacy" .Values.host.legacyIptables "bpf" (or .Values.host.bpf (dig "Backend" "FastPath" false .Values.network))) | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/twill, readOnly: true}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
@@ -88,7 +88,7 @@ spec:
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         {{- end }}
         {{- if .Values.host.tun }}
-        # The udp backend's TUN device.
+        # The TUN device of the udp backend, and of wireguard-go.
         - {name: tun, hostPath: {path: /dev/net, type: DirectoryOrCreate}}
         {{- end }}
 {{- end }}
