@@ -19,6 +19,7 @@ import (
 	"twill/daemon/internal/metrics"
 	"twill/internal/repair"
 	"twill/internal/retry"
+	"twill/internal/unwind"
 	"twill/internal/wake"
 	"twill/internal/watchdog"
 	"twill/subnet"
@@ -91,7 +92,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	d.config.Log.Info("twill started", "version", d.config.Version, "node", d.config.NodeName, "id", d.state.id)
 
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	wg.Go(func() { d.followNetwork(ctx) })
 	wg.Go(func() { watchdog.Systemd.Watch(ctx, d.alive) })
 	wg.Go(func() { d.source.run(ctx) })

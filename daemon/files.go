@@ -20,6 +20,7 @@ import (
 	"twill/internal/layout"
 	"twill/internal/repair"
 	"twill/internal/statefile"
+	"twill/internal/unwind"
 	"twill/internal/watchdog"
 	"twill/subnet"
 )
@@ -28,7 +29,7 @@ import (
 // on keeps them and the sysctls as they are.
 func (s *session) keepFiles(ctx context.Context) {
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	ticker := time.NewTicker(pollInterval)
 	defer ticker.Stop()
 	var (

@@ -10,6 +10,7 @@ import (
 
 	"twill/internal/cluster"
 	"twill/internal/pki"
+	"twill/internal/unwind"
 )
 
 // adoptCredential makes a node that has joined twill's own servers use them, under the name that
@@ -31,7 +32,7 @@ func (c *Config) adoptCredential() error {
 // keepMembership follows the servers as they come and go, and renews the node's certificate.
 func (e *etcdSource) keepMembership(ctx context.Context) {
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	dir := e.config.Paths.StateDir
 	wg.Go(func() {
 		cluster.Roster{Store: e.store}.WatchServers(ctx, func(servers []netip.Addr) {

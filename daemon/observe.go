@@ -17,6 +17,7 @@ import (
 	"twill/internal/pods"
 	"twill/internal/probe"
 	"twill/internal/retry"
+	"twill/internal/unwind"
 	"twill/subnet"
 )
 
@@ -70,7 +71,7 @@ func (s *session) drops() map[string]uint64 {
 // keepProbing asks the peers whether they can be reached, and answers when they ask.
 func (s *session) keepProbing(ctx context.Context) {
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	publicIP := func(addr netip.Addr) netip.Addr {
 		for _, b := range s.peers.blocks() {
 			if b.Subnet.Contains(addr) {

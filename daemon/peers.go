@@ -9,6 +9,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/repair"
+	"twill/internal/unwind"
 	"twill/subnet"
 )
 
@@ -60,7 +61,7 @@ type peerLoop struct {
 
 func (s *session) keepPeers(ctx context.Context) {
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	updates := make(chan subnet.Update)
 	wg.Go(func() { s.watchLeases(ctx, updates) })
 	l := &peerLoop{session: s}
@@ -101,10 +102,15 @@ func (l *peerLoop) save() {
 func (l *peerLoop) take(u subnet.Update) {
 	gone, come := l.peers.apply(u)
 	l.unsaved, l.heard = true, cmp.Or(l.heard, time.Now())
-	if l.stale = l.stale || !l.loaded; !l.nextSync.IsZero() {
+	if l.stale = l.stale || !l.loaded; !l.nextSync.IsZero() && l.deviceWorks() {
 		l.stale = l.metrics.Peers.Time(false, func() error { return l.transport.Update(gone, come) }) != nil || l.stale
 	}
 	l.loaded = true
+}
+
+// deviceWorks reports whether the last comparison failed for single peers at most.
+func (l *peerLoop) deviceWorks() bool {
+	return l.failure == nil || errors.Is(l.failure, backend.ErrSomePeers)
 }
 
 func (l *peerLoop) pass() {
@@ -121,7 +127,7 @@ func (l *peerLoop) pass() {
 		l.metrics.Peers.Programmed(l.heard)
 		l.heard = time.Time{}
 	}
-	if l.failure == nil || errors.Is(l.failure, backend.ErrSomePeers) {
+	if l.deviceWorks() {
 		l.health.set(partPeers, errors.Join(l.failure, l.peers.problems()))
 		l.health.set(partBackend, nil)
 	} else {

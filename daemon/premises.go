@@ -12,6 +12,7 @@ import (
 	"twill/internal/kernel"
 	"twill/internal/layout"
 	"twill/internal/retry"
+	"twill/internal/unwind"
 	"twill/internal/wake"
 	"twill/subnet"
 )
@@ -23,7 +24,7 @@ const settleTime = 20 * time.Millisecond
 // that run beside twill change, and passes other kernel events on to the loops.
 func (s *session) watchPremises(ctx context.Context) {
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	events := wake.New()
 	var withEntries []string
 	if s.network.Backend.Type == subnet.VXLAN {

@@ -17,6 +17,7 @@ import (
 	"twill/internal/localapi"
 	"twill/internal/probe"
 	"twill/internal/retry"
+	"twill/internal/unwind"
 	"twill/internal/wake"
 	"twill/subnet"
 )
@@ -82,7 +83,7 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 
 	var wg sync.WaitGroup
 	defer d.health.endSession()
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	life := ctx
 	ctx, s.end = context.WithCancelCause(ctx)
 	defer s.end(nil)

@@ -8,6 +8,7 @@ import (
 
 	"twill/daemon/internal/endpoints"
 	"twill/internal/store"
+	"twill/internal/unwind"
 	"twill/subnet"
 	"twill/subnet/etcd"
 	"twill/svc"
@@ -92,7 +93,7 @@ func (e *etcdSource) feed(s *session) feed {
 
 func (f etcdFeed) watch(ctx context.Context, report func(error)) {
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	wg.Go(func() { f.keeper.Run(ctx) })
 	wg.Go(func() { f.source.registry.WatchLive(ctx, f.keeper.SetLive) })
 	services.New(f.source.store).Watch(ctx, f.keeper.Take, report)

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"twill/internal/kubeapi"
+	"twill/internal/unwind"
 	"twill/subnet"
 	nodes "twill/subnet/kube"
 	"twill/svc"
@@ -48,7 +49,7 @@ func newKubeSource(c *Config) (*kubeSource, error) {
 
 func (k *kubeSource) run(ctx context.Context) {
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	k.config.Log.Info("using Kubernetes", "server", k.api.Server)
 	wg.Go(func() { k.api.SendEvents(ctx) })
 	k.registry.Run(ctx)
@@ -62,7 +63,7 @@ func (k *kubeSource) watchNetwork(ctx context.Context, apply func(networkNews), 
 		news      networkNews
 		hasRanges bool
 	)
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	update := func(edit func()) {
 		mu.Lock()
 		defer mu.Unlock()

@@ -12,7 +12,10 @@ import (
 )
 
 // ensureDevice makes the TUN device exist.
-func ensureDevice() (netlink.Link, error) {
+func (b *Backend) ensureDevice() (netlink.Link, error) {
+	// Until it has been made to last, a new device looks like another process's.
+	b.making.Lock()
+	defer b.making.Unlock()
 	link, err := kernel.FindLink(layout.TUN)
 	if t, ok := link.(*netlink.Tuntap); ok && t.NonPersist {
 		return nil, fmt.Errorf("another process holds %s; stop flanneld on this node", layout.TUN)
@@ -48,9 +51,6 @@ type attachment struct {
 }
 
 func attach(readers, writers int) (_ *attachment, err error) {
-	if _, err := ensureDevice(); err != nil {
-		return nil, err
-	}
 	a := new(attachment)
 	for i := range writers + readers {
 		fd, err := kernel.OpenTUN(layout.TUN, unix.IFF_MULTI_QUEUE)

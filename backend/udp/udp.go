@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"runtime"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -45,6 +46,7 @@ type Backend struct {
 	witness  repair.Witness
 	routes   *routes.Table
 	peers    peerTable
+	making   sync.Mutex
 	// index is the device's, as of the last Sync.
 	index int
 }
@@ -72,7 +74,7 @@ func (*Backend) Data(subnet.Family) json.RawMessage { return nil }
 // Sync makes the kernel hold the device, and both it and the proxy know exactly these peers.
 func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 	b.peers.replace(self.Subnets(), peers)
-	link, err := ensureDevice()
+	link, err := b.ensureDevice()
 	if err != nil {
 		return err
 	}
@@ -106,6 +108,9 @@ func (b *Backend) Run(ctx context.Context) error {
 		if workers[i].sockets = sockets; err != nil {
 			return err
 		}
+	}
+	if _, err := b.ensureDevice(); err != nil {
+		return err
 	}
 	device, err := attach(queues, len(workers))
 	if err != nil {

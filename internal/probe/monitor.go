@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"twill/internal/localapi"
+	"twill/internal/unwind"
 	"twill/subnet"
 )
 
@@ -31,7 +32,7 @@ type Monitor struct {
 // Run probes until the context ends.
 func (m *Monitor) Run(ctx context.Context, peers func() []subnet.Lease) {
 	var flying sync.WaitGroup
-	defer flying.Wait()
+	defer unwind.Wait(&flying)
 	pause := func(d time.Duration) bool {
 		select {
 		case <-ctx.Done():

@@ -22,6 +22,7 @@ import (
 
 	"twill/internal/cluster"
 	"twill/internal/retry"
+	"twill/internal/unwind"
 	"twill/subnet"
 )
 
@@ -51,7 +52,7 @@ func (g *gate) serve(ctx context.Context, l net.Listener) error {
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}))
 	var wg sync.WaitGroup
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	wg.Go(func() {

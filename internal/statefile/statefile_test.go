@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -13,17 +14,19 @@ type note struct {
 
 func TestWriteReportsOnlyRealChanges(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "new", "file")
+	long := strings.Repeat(".", 100_000)
 	for i, step := range []struct {
 		data string
 		mode os.FileMode
 		want bool
-	}{{"a", 0o644, true}, {"a", 0o644, false}, {"b", 0o644, true}, {"b", 0o755, true}} {
+	}{{"a", 0o644, true}, {"a", 0o644, false}, {"b", 0o644, true}, {"b", 0o755, true}, {long + "a", 0o755, true}, {long + "a", 0o755, false}, {long + "b", 0o755, true}} {
 		changed, err := Write(path, []byte(step.data), step.mode)
 		if err != nil || changed != step.want {
 			t.Errorf("step %d: Write = %v, %v, want %v", i, changed, err, step.want)
 		}
-		if !holds(path, []byte(step.data), step.mode) {
-			t.Errorf("step %d: the file does not hold %q with mode %v", i, step.data, step.mode)
+		text, _ := os.ReadFile(path) // What cannot be read differs.
+		if info, err := os.Stat(path); err != nil || info.Mode().Perm() != step.mode || string(text) != step.data {
+			t.Errorf("step %d: the file does not hold the text with mode %v", i, step.mode)
 		}
 	}
 	if entries, _ := os.ReadDir(filepath.Dir(path)); len(entries) != 1 {

@@ -15,6 +15,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"twill/internal/kubeapi"
+	"twill/internal/unwind"
 	"twill/svc"
 )
 
@@ -54,7 +55,7 @@ func (c *Catalog) Watch(ctx context.Context, apply func(svc.Update), report func
 		wg    sync.WaitGroup
 		stale [2]error
 	)
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	reporter := func(i int) func(error) {
 		return func(err error) {
 			c.mu.Lock()

@@ -124,8 +124,8 @@ var faults = []fault{
 	{name: "WireGuard's port blocked", backend: subnet.WireGuard, between: onTheWire("udp dport 51820 drop"), want: diagnose.TunnelBlocked, says: "51820 is blocked between", to: "to-far", at: trace.Wire},
 	{name: "IP in IP dropped", backend: subnet.IPIP, engine: "ipvs", here: "iptables-legacy -A INPUT -p 4 -j DROP", want: diagnose.ForeignDrop, says: "IP protocol 4", to: "to-far", at: trace.Firewall, cured: true},
 	{name: "pod addresses filtered", backend: subnet.HostGW, between: onTheWire("ip daddr 10.244.0.0/16 drop"), want: diagnose.TunnelBlocked, says: "source check", to: "to-far", at: trace.Wire},
-	{name: "MTU black hole", between: onTheWire("ip length gt 1300 udp dport 8472 drop"), want: diagnose.MTUBlackHole, says: "1250 bytes get through, which are 1300 on the wire"},
-	{name: "MTU black hole over IPv6", stack: lab.IPv6, backend: subnet.UDP, between: onTheWire("ip6 length gt 1360 udp dport 8285 drop"), want: diagnose.MTUBlackHole, says: "1400 on the wire"},
+	{name: "MTU black hole", between: onTheWire("ip length gt 1300 udp dport 8472 drop"), want: diagnose.MTUBlackHole, says: "1250 bytes get through, which are 1300 with"},
+	{name: "MTU black hole over IPv6", stack: lab.IPv6, backend: subnet.UDP, between: onTheWire("ip6 length gt 1360 udp dport 8285 drop"), want: diagnose.MTUBlackHole, says: "which are 1400 with"},
 	{name: "TCP lost in the tunnel", between: onTheWire("udp dport 8472 @th,312,8 6 drop"), want: diagnose.ProtocolLost, says: "ethtool -K flannel.1", to: "to-far", at: trace.Pod},
 
 	{name: "daemon stopped", stop: true, want: diagnose.DaemonDown},

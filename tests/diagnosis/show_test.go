@@ -148,8 +148,11 @@ func TestMetrics(t *testing.T) {
 		s.sh(s.here.Host, "ip route flush dev flannel0; nft delete table inet twill")
 		s.awaitMetric(`twill_repairs_total{kind="route"}`, "1")
 		s.awaitMetric(`twill_repairs_total{kind="nftables"}`, "1")
-		_, _ = s.Router.Ask(lab.At(svc.UDP, s.here.Addrs[0], 8285), time.Millisecond) // A stranger gets no answer.
-		s.awaitMetric(`twill_tunnel_drops_total{reason="unknown-sender"}`, "1")
+		// The peer's first probe may have come before its lease did.
+		const strangers = `twill_tunnel_drops_total{reason="unknown-sender"}`
+		before := labtest.Metric(t, s.here, strangers)
+		_, _ = s.Router.Ask(lab.At(svc.UDP, s.here.Addrs[0], 8285), labtest.Glance()) // A stranger gets no answer.
+		s.awaitMetric(strangers, fmt.Sprint(before+1))
 		for line := range strings.Lines(s.here.Log()) {
 			if !json.Valid([]byte(line)) {
 				t.Errorf("a line of the log is not JSON: %s", line)

@@ -89,6 +89,7 @@ func testPaths(t *testing.T, engine string, tr transport, stack lab.Stack) {
 	}
 	empty := b.Apply(t, labtest.Web("empty"))
 	if strings.Contains(tr.backend, "udp") {
+		labtest.ReachPod(t, client, far)
 		labtest.Contains(t, node.Log(), fmt.Sprintf("tunOffloads=%t udpOffloads=%[1]t", !tr.plain))
 	}
 

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"testing"
 	"time"
 
@@ -108,19 +109,36 @@ func TestSettingTheMTUCuresRunningPods(t *testing.T) {
 		if _, err := conn.Ask(5000); err == nil {
 			t.Fatal("large packets pass")
 		}
+		// WireGuard pads to 16 bytes, and is allowed IPv6's header in either family.
+		mtu := map[bool]int{false: 1300, true: 1312}[labtest.Ready(t, s.A).Backend == "wireguard"]
 		labtest.Eventually(t, func() error {
 			_, err := s.A.Twill("doctor", "--timeout", labtest.Scaled(5*time.Second).String())
-			if want := "twill network set --mtu 1300"; err == nil || !contains(err, want) {
+			if want := fmt.Sprint("twill network set --mtu ", mtu); err == nil || !contains(err, want) {
 				return errors.Join(fmt.Errorf("want %q", want), err)
 			}
 			return nil
 		})
-		labtest.Twill(t, s.A, "network", "set", "--mtu", "1300")
-		s.awaitMTU(s.A, 1300-overhead)
-		s.awaitMTU(s.B, 1300-overhead)
+		labtest.Twill(t, s.A, "network", "set", "--mtu", strconv.Itoa(mtu))
+		s.awaitMTU(s.A, mtu-overhead)
+		s.awaitMTU(s.B, mtu-overhead)
 		s.works()
 		s.download()
 	})
+}
+
+func TestAPeerJoinsBeforeTheTunnelCanBeMade(t *testing.T) {
+	labtest.NeedEngine(t, "nftables")
+	t.Parallel()
+	b := labtest.Empty(t, labtest.On("nftables", lab.IPv4))
+	blocked, peer := b.Machine(t), b.Machine(t)
+	labtest.Sh(t, blocked.Host, "ip link add other type vxlan id 1 dstport 8472")
+	labtest.Check(t, blocked.Start())
+	labtest.Problem(t, blocked, "flannel.1")
+	labtest.Start(t, peer)
+	labtest.Check(t, blocked.Await(labtest.Context(t), func(s lab.Status) bool { return s.Peers == 1 }))
+	labtest.Sh(t, blocked.Host, "ip link del other")
+	labtest.Ready(t, blocked)
+	labtest.ReachPod(t, labtest.Pod(t, blocked, "a").Host, labtest.Pod(t, peer, "b").Host)
 }
 
 func TestAFullDisk(t *testing.T) {

@@ -30,7 +30,7 @@ type Table struct {
 
 // New returns a table in which route says how each peer is reached.
 func New(o backend.Options, route func(subnet.Block) (kernel.Route, error)) *Table {
-	return &Table{network: o.Network, underlay: o.Underlay, log: o.Log, witness: o.Witness, route: route}
+	return &Table{network: o.Network, underlay: o.Underlay, log: o.Log, witness: o.Witness, route: route, applied: kernel.Routes{}}
 }
 
 // Sync makes the kernel hold the routes to exactly these peers. Packets for the rest of the

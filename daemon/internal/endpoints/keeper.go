@@ -14,6 +14,7 @@ import (
 
 	"twill/internal/layout"
 	"twill/internal/pods"
+	"twill/internal/unwind"
 	"twill/internal/wake"
 	"twill/subnet"
 	"twill/svc"
@@ -73,7 +74,7 @@ func New(c Config) *Keeper {
 func (k *Keeper) Run(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer k.probes.close()
-	defer wg.Wait()
+	defer unwind.Wait(&wg)
 	wg.Go(func() { k.publish(ctx) })
 	for {
 		select {

@@ -102,9 +102,6 @@ func (r *Router) checkHostPorts(routes []*svc.Route) error {
 		if route.Frontend.Addr.Addr() == netip.IPv6Loopback() {
 			return fmt.Errorf("host port %s: the kernel cannot forward from ::1; use 127.0.0.1", route.Frontend)
 		}
-		if holder := r.table.Lookup(route.Frontend); holder.Owner != route.Owner {
-			return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, r.describe(holder.Owner))
-		}
 		for _, l := range listeners {
 			// CRI-O and podman hold each host port open themselves, to keep other processes off it. From
 			// a pod, twill cannot tell whether it is they.
@@ -113,6 +110,10 @@ func (r *Router) checkHostPorts(routes []*svc.Route) error {
 					return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, process)
 				}
 			}
+		}
+		// This comes second, since the holder may be a pod that the same process is about to have refused.
+		if holder := r.table.Lookup(route.Frontend); holder.Owner != route.Owner {
+			return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, r.describe(holder.Owner))
 		}
 	}
 	return nil

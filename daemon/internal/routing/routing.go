@@ -15,6 +15,7 @@ import (
 	"twill/internal/firewall"
 	"twill/internal/layout"
 	"twill/internal/repair"
+	"twill/internal/unwind"
 	"twill/internal/wake"
 	"twill/svc"
 )
@@ -196,7 +197,7 @@ func (r *Router) call(ctx context.Context, f func()) error {
 // Run works until the context ends, and leaves the kernel as it is.
 func (r *Router) Run(ctx context.Context) {
 	var background sync.WaitGroup
-	defer background.Wait()
+	defer unwind.Wait(&background)
 	defer r.close()
 	background.Go(func() { r.endings.run(ctx) })
 	background.Go(func() { r.watch.Run(ctx, r.wake.Raise) })

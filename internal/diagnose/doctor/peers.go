@@ -161,7 +161,7 @@ func (e *exam) examinePeer(ctx context.Context, p peer) (*PeerProbes, *diagnose.
 	case r.Overlay.swallows() != "":
 		r.WorkingMTU = e.searchMTU(ctx, overlay, r.Overlay)
 		return r, narrow(found(diagnose.MTUBlackHole, "Large packets to %s vanish", p.name).
-			Seen("Pod packets of %d bytes get through, which are %d on the wire, and pods send %d", r.WorkingMTU, r.WorkingMTU+overhead, e.node.MTU()), r.WorkingMTU+overhead)
+			Seen("Pod packets of %d bytes get through, which are %d with the tunnel's share, and pods send %d", r.WorkingMTU, r.WorkingMTU+overhead, e.node.MTU()), r.WorkingMTU+overhead)
 	case len(lost) > 0 && !slices.Contains(lost, probe.ICMP):
 		return r, found(diagnose.ProtocolLost, "The overlay to %s carries ICMP, and loses %s", p.name, strings.ToUpper(fmt.Sprint(lost))).
 			Fix("Some virtual cards corrupt the checksums in a tunnel, so turn that offload off on both nodes, which twill keeps so. Failing that, run `twill doctor` there",

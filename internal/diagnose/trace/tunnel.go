@@ -77,7 +77,7 @@ func (w *walker) checkKey(name string, peer *site) *diagnose.Finding {
 	if err != nil || slices.ContainsFunc(device.Peers, func(p wgtypes.Peer) bool {
 		return bytes.Equal(p.PublicKey[:], published.PublicKey) && slices.ContainsFunc(p.AllowedIPs, func(n net.IPNet) bool { return kernel.Prefix(&n) == block.Subnet })
 	}) {
-		return nil //nolint:nilerr // The device's own check has passed a moment ago.
+		return nil // The device's own check has passed a moment ago.
 	}
 	return w.node.Restore(diagnose.Found(diagnose.TunnelEntry, "%s does not know the way to %s", name, peer.name).
 		Seen("`wg show %s allowed-ips` lacks %s with the key of its lease, %s", name, block.Subnet, block.BackendData))
