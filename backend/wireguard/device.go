@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"sync"
 	"time"
@@ -33,7 +34,7 @@ type device struct {
 	name    string
 	mtu     int
 	options backend.Options
-	// index is the link's as of the last sync, or 0 if that found none.
+	// index is the link's as of the last sync, or 0 if that found none that is up.
 	index int
 
 	// mu guards the rest, which run shares.
@@ -98,6 +99,10 @@ func (d *device) sync(own []subnet.Block, all peers) error {
 		err = kernel.Raise(link, d.mtu, d.options.Witness)
 	}
 	if err != nil {
+		// A link that is down takes no route, and the one that it was to replace would stay.
+		if link.Attrs().Flags&net.FlagUp == 0 {
+			d.index = 0
+		}
 		return explain(d.name, d.want.port, err)
 	}
 	var addrs []netip.Prefix
