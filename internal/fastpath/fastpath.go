@@ -60,6 +60,9 @@ func Open() (_ *Path, err error) {
 	if errors.Is(err, unix.EPERM) {
 		return nil, errors.New("the daemon may not use eBPF; give it CAP_BPF")
 	}
+	if _, refused := errors.AsType[*ebpf.VerifierError](err); refused {
+		return nil, fmt.Errorf("the kernel refuses its programs: %w", err)
+	}
 	return nil, fmt.Errorf("the kernel lacks the eBPF of Linux 6.6: %w", err)
 }
 

@@ -151,6 +151,8 @@ func exit(flows int, d direction) asm.Instructions {
 // all but whole TCP and UDP packets without IP options.
 func (p *program) parse(d direction, f family) {
 	const portsSize, tcpFlags, synFinRst, fragmentBits = 4, 13, 0x07, 0xff3f
+	// Without CAP_PERFMON, the verifier does not count what a call writes to the stack as written.
+	p.zero(stackIP, -stackIP)
 	p.callBytes(asm.FnSkbLoadBytes, ethernetSize, asm.RFP, stackIP, f.size+portsSize, 0)
 	if f.version == 4 {
 		p.add(
@@ -167,7 +169,6 @@ func (p *program) parse(d direction, f family) {
 	p.add(asm.LoadMem(ending, asm.RFP, stackFlags, asm.Byte), asm.And.Imm(ending, synFinRst))
 
 	p.label = keyed
-	p.zero(stackKey, keySize)
 	// The pod is the source on the way out, and the destination on the way in.
 	for side, place := range []int16{int16(d), 1 - int16(d)} {
 		for i := int16(0); i < f.addrSize; i += 4 {
