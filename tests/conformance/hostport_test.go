@@ -3,6 +3,7 @@ package conformance
 import (
 	"fmt"
 	"net/netip"
+	"sync"
 	"time"
 
 	"twill/internal/lab"
@@ -50,8 +51,16 @@ var hostPortCases = []testCase{
 		port, s := c.uniquePort(), c.apply(c.service(c.b1))
 		holder := labtest.PodOf(c, c.Nodes[0], c.publishing(c.A.Addr(c.family), port))
 		for port, name := range map[uint16]string{port: holder.Name, s.Ports[0].NodePort: s.Name, hostPort: "(pid 1)"} {
-			_, err := c.Nodes[0].AddPod(labtest.Context(c), c.publishing(netip.Addr{}, port))
-			labtest.Refused(c, err, "is taken by", name)
+			// A pod that is about to be refused holds nothing against the others.
+			var wg sync.WaitGroup
+			errs := make([]error, 4)
+			for i := range errs {
+				wg.Go(func() { _, errs[i] = c.Nodes[0].AddPod(labtest.Context(c), c.publishing(netip.Addr{}, port)) })
+			}
+			wg.Wait()
+			for _, err := range errs {
+				labtest.Refused(c, err, "is taken by", name)
+			}
 		}
 		c.reaches(c.R, c.at(c.A.Addr(c.family), port), holder.Host)
 	}},

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"twill/internal/kernel"
 	"twill/internal/pods"
@@ -18,28 +19,59 @@ const podPrefix = "pod:"
 
 // A hostPortPod is a running pod that has host ports.
 type hostPortPod struct {
-	title  string
-	routes []*svc.Route
+	title   string
+	created time.Time
+	routes  []*svc.Route
+	// refusal is why it may not have them. Its ADD is about to fail with that.
+	refusal error
 }
 
-// readPods makes the table hold the host ports of the running pods.
+// readPods makes the table hold the host ports of the running pods. Any call may be the first to see a pod
+// whose ADD is under way, so each checks the pods that have come since the last.
 func (r *Router) readPods() {
 	records, err := pods.Running(r.config.Paths)
 	r.notices.setNode("pods", err)
-	running := map[svc.ID]hostPortPod{}
+	before := r.pods
+	r.pods = map[svc.ID]*hostPortPod{}
+	var come []svc.ID
 	for _, record := range records {
-		if len(record.HostPorts) > 0 {
-			id := svc.ID(podPrefix + record.Veth())
-			running[id] = hostPortPod{record.Title(), hostPortRoutes(id, record, r.node.Load().Addrs)}
-			r.table.Set(id, record.Created, running[id].routes)
+		if len(record.HostPorts) == 0 {
+			continue
+		}
+		id := svc.ID(podPrefix + record.Veth())
+		pod := &hostPortPod{title: record.Title(), created: record.Created, routes: hostPortRoutes(id, record, r.node.Load().Addrs)}
+		if known := before[id]; known != nil && known.created.Equal(pod.created) {
+			pod.refusal = known.refusal
+		} else if before != nil {
+			come = append(come, id)
+		}
+		if r.pods[id] = pod; pod.refusal == nil {
+			r.table.Set(id, pod.created, pod.routes)
 		}
 	}
-	for id := range r.pods {
-		if _, ok := running[id]; !ok {
+	for id := range before {
+		if r.pods[id] == nil {
 			r.table.Remove(id)
 		}
 	}
-	r.pods = running
+	for _, id := range come {
+		_ = r.admit(id) // The pod's own request gets the refusal.
+	}
+}
+
+// admit takes a pod's host ports out of the table if another has one of them, before they can take its traffic.
+func (r *Router) admit(id svc.ID) error {
+	pod := r.pods[id]
+	if pod == nil {
+		return nil
+	}
+	if pod.refusal == nil {
+		pod.refusal = r.checkHostPorts(pod.routes)
+	}
+	if pod.refusal != nil {
+		r.table.Remove(id)
+	}
+	return pod.refusal
 }
 
 func hostPortRoutes(id svc.ID, record pods.Record, own []netip.Addr) []*svc.Route {
@@ -79,10 +111,7 @@ func (r *Router) AwaitHostPorts(ctx context.Context, veth string) error {
 			r.loaded = true
 		}
 		r.readPods()
-		id := svc.ID(podPrefix + veth)
-		if refusal = r.checkHostPorts(r.pods[id].routes); refusal != nil {
-			// Not even for a moment may they take another's traffic.
-			r.table.Remove(id)
+		if refusal = r.admit(svc.ID(podPrefix + veth)); refusal != nil {
 			return
 		}
 		r.pass()
@@ -94,9 +123,6 @@ func (r *Router) AwaitHostPorts(ctx context.Context, veth string) error {
 }
 
 func (r *Router) checkHostPorts(routes []*svc.Route) error {
-	if len(routes) == 0 {
-		return nil
-	}
 	listeners := kernel.Listeners()
 	for _, route := range routes {
 		if route.Frontend.Addr.Addr() == netip.IPv6Loopback() {
@@ -111,7 +137,6 @@ func (r *Router) checkHostPorts(routes []*svc.Route) error {
 				}
 			}
 		}
-		// This comes second, since the holder may be a pod that the same process is about to have refused.
 		if holder := r.table.Lookup(route.Frontend); holder.Owner != route.Owner {
 			return fmt.Errorf("host port %s is taken by %s; choose another", route.Frontend, r.describe(holder.Owner))
 		}

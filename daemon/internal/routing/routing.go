@@ -93,7 +93,7 @@ type Router struct {
 	// All below belongs to the loop.
 	table    *svc.Table
 	services map[svc.ID]*svc.Service
-	pods     map[svc.ID]hostPortPod
+	pods     map[svc.ID]*hostPortPod
 	// loaded says that services is whole, so that what it lacks may be pruned.
 	loaded bool
 	// recalled says that services has been filled from the disk.
