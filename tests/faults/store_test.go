@@ -114,7 +114,14 @@ func TestTwoNodesClaimOneSubnet(t *testing.T) {
 	labtest.Problem(t, first, "no longer owns its subnet", second.Name)
 	_, err = first.AddPod(labtest.Context(t), podrun.Spec{})
 	labtest.Refused(t, err, "no longer owns its subnet")
-	labtest.ReachPod(t, s.a1, labtest.Pod(t, second, "winner").Host)
+	// Both pods have one address, and the client's node may be the last to find the store again.
+	winner := labtest.Pod(t, second, "winner")
+	labtest.Eventually(t, func() error {
+		if answer := labtest.Reach(t, s.a1, lab.At(svc.TCP, winner.Addrs[0], labtest.EchoPort)); answer.Server != winner.Name {
+			return fmt.Errorf("%s is answered by %s", winner.Addrs[0], answer.Server)
+		}
+		return nil
+	})
 
 	labtest.Check(t, pod.Remove(labtest.Context(t)))
 	labtest.Check(t, first.Await(labtest.Context(t), func(s lab.Status) bool { return s.Ready && s.Subnets[0] != contested }))
