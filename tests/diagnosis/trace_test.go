@@ -153,9 +153,12 @@ func TestTraceAgreesWithCaptures(t *testing.T) {
 func testAgreement(s *scene) {
 	// While the node's neighbour entry for an endpoint is unconfirmed, the bridge sends a translated packet
 	// round through cni0, and a capture has it once more.
-	labtest.ReachPod(s, s.here.Host, s.client.Host)
-	labtest.ReachPod(s, s.here.Host, s.near.Host)
-	s.sh(s.here.Host, "ip neigh show dev cni0 | while read addr _ mac _; do ip neigh replace $addr lladdr $mac dev cni0 nud permanent; done")
+	for _, pod := range []*lab.Pod{s.client, s.near} {
+		labtest.ReachPod(s, s.here.Host, pod.Host)
+		for _, addr := range pod.Addrs {
+			s.sh(s.here.Host, fmt.Sprintf("ip neigh replace %s lladdr $(ip neigh show %[1]s dev cni0 | cut -d' ' -f3) dev cni0 nud permanent", addr))
+		}
+	}
 	for i := range s.client.Addrs {
 		direct := func(client *lab.Host, from string, server *lab.Host, port uint16) {
 			to := netip.AddrPortFrom(server.Addrs[i], port)
