@@ -29,8 +29,10 @@ type ResetOptions struct {
 	Store store.Settings
 	// Force goes on although pods are running, the subnet cannot be given back, or the cluster ends.
 	Force bool
-	// StopDaemon and StopServer, if set, end those processes once nothing stands in the way.
-	StopDaemon, StopServer func() error
+	// StopDaemon, if set, ends that process. The reset may still be refused afterwards.
+	StopDaemon func() error
+	// Retire, if set, ends the daemon and the server for good, once nothing stands in the way.
+	Retire func() error
 }
 
 // Reset takes the node out of its cluster and removes all that twill made on it. It returns the
@@ -59,7 +61,7 @@ func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 	if err := o.checkNoPods(); err != nil {
 		return kept, err
 	}
-	if o.StopServer == nil && server.In(p.StateDir).Running() {
+	if o.Retire == nil && server.In(p.StateDir).Running() {
 		return kept, server.ErrRunning
 	}
 	if !last {
@@ -69,8 +71,8 @@ func Reset(ctx context.Context, o ResetOptions) (kept subnet.Lease, err error) {
 			kept = s.saved.Lease
 		}
 	}
-	if o.StopServer != nil {
-		err = o.StopServer()
+	if o.Retire != nil {
+		err = o.Retire()
 	}
 	// The state goes last, so that a reset that failed can be run again.
 	if err := errors.Join(err, dismantle(p, s.saved)); err != nil {
@@ -101,7 +103,7 @@ func dismantle(p layout.Paths, saved savedState) error {
 			errs = append(errs, kernel.DeleteLink(port.Attrs().Name))
 		}
 		errs = append(errs, err, pods.Erase(p), podrun.Forget(p),
-			kernel.DeleteLink(layout.Bridge), removeTunnels(saved.Tunnels, subnet.Config{}), statefile.Remove(p.SubnetFile))
+			kernel.DeleteLink(layout.Bridge), removeTunnels(saved.Tunnels, subnet.Config{}), statefile.Remove(p.SubnetFile, p.FlannelKey()))
 	}
 	return errors.Join(append(errs, routing.Remove(p), removeRoutes(), statefile.Remove(p.PluginBinary(), p.Socket(), p.ResolvConf(), setupPath(p)))...)
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"os"
-	"path/filepath"
 	"strings"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
@@ -42,7 +41,7 @@ func findKey(o backend.Options) (*privateKey, error) {
 		running, _, _ := readKernel(layout.Tunnel(o.Network.Backend, family))
 		key = cmp.Or(key, running.key)
 	}
-	text, _ := os.ReadFile(cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), filepath.Join(filepath.Dir(o.Paths.SubnetFile), "wgkey")))
+	text, _ := os.ReadFile(cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), o.Paths.FlannelKey()))
 	flannels, _ := wgtypes.ParseKey(strings.TrimSpace(string(text)))
 	if key = cmp.Or(key, flannels); key == (wgtypes.Key{}) {
 		if key, err = wgtypes.GeneratePrivateKey(); err != nil {

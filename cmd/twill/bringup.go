@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"strconv"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -70,12 +71,11 @@ func (b *bringUp) prepare() error {
 	path := cmp.Or(b.file, setup.ConfigPath(b.Paths.StateDir))
 	if b.file = ""; statefile.Exists(path) {
 		b.file = path
-	} else if given["ip-masq"] == nil {
-		given["ip-masq"] = []string{"true"}
 	}
 	if err := b.complete(b.flags); err != nil {
 		return usageError{err}
 	}
+	given["ip-masq"] = []string{strconv.FormatBool(b.Masquerade)} // The daemon's own default is another.
 	for name, path := range b.absolutePaths() {
 		if given[name] != nil {
 			given[name] = []string{*path}
@@ -90,6 +90,11 @@ func (b *bringUp) prepare() error {
 	}
 	if usual := layout.Default().StateDir; b.Paths.StateDir != usual || b.file != setup.ConfigPath(usual) {
 		return usagef("the systemd units use the usual --state-dir and --config; leave those out, or pass --foreground")
+	}
+	for name, path := range b.absolutePaths() {
+		if err := setup.CheckVisible(*path); err != nil {
+			return usagef("--%s: %w", name, err)
+		}
 	}
 	return setup.CheckUnits()
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -19,10 +20,21 @@ func newResetCommand() *cobra.Command {
 			"that was started otherwise must be stopped first. Only an etcd password must be given again.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			paused := false
 			if o.Paths.StateDir == layout.Default().StateDir {
-				o.StopDaemon, o.StopServer = setup.DaemonUnit.Remove, setup.ServerUnit.Remove
+				o.StopDaemon = func() error {
+					paused = setup.DaemonUnit.Active()
+					return setup.DaemonUnit.Stop()
+				}
+				o.Retire = func() error {
+					paused = false
+					return errors.Join(setup.DaemonUnit.Remove(), setup.ServerUnit.Remove())
+				}
 			}
 			kept, err := daemon.Reset(cmd.Context(), o)
+			if paused {
+				err = errors.Join(err, setup.DaemonUnit.Resume())
+			}
 			if len(kept.Blocks) > 0 {
 				cmd.PrintErrf("The store could not be reached, so %s stays reserved until `twill node remove %s`.\n", joined(kept.Subnets()), printable(kept.Node))
 			}

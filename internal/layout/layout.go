@@ -50,6 +50,9 @@ func (p Paths) ResolvConf() string { return filepath.Join(p.RunDir, "resolv.conf
 // WireGuardKey returns the path of the node's private key.
 func (p Paths) WireGuardKey() string { return filepath.Join(p.StateDir, "wireguard.json") }
 
+// FlannelKey returns where flanneld keeps its own, unless it is told otherwise.
+func (p Paths) FlannelKey() string { return filepath.Join(filepath.Dir(p.SubnetFile), "wgkey") }
+
 // Conflist returns the path of the CNI network list. Runtimes take the first by name, and
 // flannel's starts with 10.
 func (p Paths) Conflist() string { return filepath.Join(p.CNIConfDir, "05-twill.conflist") }

@@ -103,6 +103,16 @@ func (u Unit) render(program string) ([]byte, error) {
 	return append(fmt.Appendf(nil, unitHeader, u), bytes.ReplaceAll(text, []byte("/usr/bin/twill"), []byte(quoted))...), err
 }
 
+// CheckVisible refuses a path in a folder that the units hide from their programs.
+func CheckVisible(path string) error {
+	for _, hidden := range []string{"/home/", "/root/", "/run/user/", "/tmp/", "/var/tmp/"} {
+		if strings.HasPrefix(path, hidden) {
+			return fmt.Errorf("twill's systemd unit cannot see %s; move %s to a folder such as /etc/twill", hidden, path)
+		}
+	}
+	return nil
+}
+
 // CheckUnits finds what would keep Start from working.
 func CheckUnits() error {
 	if !HasSystemd() {
@@ -122,6 +132,9 @@ func (u Unit) Stop() error {
 	}
 	return systemctl("stop", string(u))
 }
+
+// Resume undoes Stop.
+func (u Unit) Resume() error { return systemctl("start", "--no-block", string(u)) }
 
 // Remove ends the unit for good.
 func (u Unit) Remove() error {

@@ -151,6 +151,16 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	labtest.Contains(t, third.sh("systemctl show -p NRestarts twill"), "=0")
 	third.sh("systemctl kill -s STOP twill")
 	third.await("journalctl -u twill", "Watchdog timeout")
+	third.await("systemctl show -p NRestarts -p ActiveState twill", "NRestarts=1", "ActiveState=active")
+	first.sh("systemctl kill -s ABRT twill-server")
+	first.await("systemctl show -p NRestarts -p ActiveState twill-server", "NRestarts=1", "ActiveState=active")
+
+	// A reset that is refused leaves the node running, now and after a reboot.
+	first.sh("systemctl stop twill-server")
+	_, err := third.try("twill reset")
+	labtest.Refused(t, err, "leave the cluster")
+	third.sh("systemctl is-enabled twill")
+	third.await("twill status -o json", `"ready": true`)
 }
 
 func TestUnitsWithoutAPackage(t *testing.T) {
@@ -159,9 +169,14 @@ func TestUnitsWithoutAPackage(t *testing.T) {
 	m := boot(t, labtest.Empty(t, lab.Options{}))
 	m.sh("mkdir '/opt/my 100%%'; tar -C '/opt/my 100%%' --strip-components 1 -xf %s/new/*.tar.gz", need(t, "TWILL_TEST_PACKAGES"))
 	const twill = "'/opt/my 100%/bin/twill'"
+	_, err := m.try("cd /root; %s init --resolv-conf resolv.conf", twill)
+	labtest.Refused(t, err, "--resolv-conf", "cannot see /root/")
+	// A config that the operator wrote gets init's defaults too.
+	m.write("/etc/twill.yaml", "v: 0\n")
 	for range 2 {
 		labtest.Contains(t, m.sh("%s init --conntrack-max-per-core 0", twill), "twill join")
 	}
+	labtest.Contains(t, m.sh("cat /etc/twill.yaml"), "ip-masq: true")
 	// The unit allows what the fast path and WireGuard need.
 	if m.sh("%s network set --fast-path", twill); kernel.AtLeast(6, 6) {
 		m.await(twill+" status -o json", `"fastPath": "on"`)
@@ -170,7 +185,7 @@ func TestUnitsWithoutAPackage(t *testing.T) {
 	m.await(twill+" status -o json", `"backend": "wireguard"`, `"ready": true`)
 	m.await("ss -uln", ":51820")
 	m.sh("%[1]s service create web --port 80; %[1]s backup /backup; %[1]s service delete web; %[1]s restore --force /backup; %[1]s service show web", twill)
-	_, err := m.try("%s reset", twill)
+	_, err = m.try("%s reset", twill)
 	labtest.Refused(t, err, "last server")
 	m.sh("systemctl is-active twill twill-server; %s reset --force; ! systemctl cat twill twill-server", twill)
 }

@@ -49,7 +49,7 @@ func (b *Bed) StartFlannel(t testing.TB, n *lab.Node) {
 func (b *Bed) Flanneld(t testing.TB, n *lab.Node) *exec.Cmd {
 	t.Helper()
 	flanneld, p := exec.Command(Peer(t, "FLANNELD"), b.FlannelArgs(n)...), n.Paths
-	flanneld.Env = append(os.Environ(), "NODE_NAME="+n.Name, "WIREGUARD_KEY_FILE="+filepath.Join(filepath.Dir(p.SubnetFile), "wgkey"))
+	flanneld.Env = append(os.Environ(), "NODE_NAME="+n.Name, "WIREGUARD_KEY_FILE="+p.FlannelKey())
 	Tool(t, "iptables")
 	InstallFlannel(t, p.CNIBinDir)
 	_, err := statefile.Write(p.Conflist(), fmt.Appendf(nil, `{"name":"cbr0","cniVersion":"0.3.1","plugins":[{"type":"flannel","subnetFile":%q,"dataDir":%q,
