@@ -13,20 +13,25 @@ import (
 	"twill/internal/kubeapi"
 )
 
-// absentInterval is how often a cluster that predates ServiceCIDRs is asked whether it has been upgraded.
-const absentInterval = 10 * time.Minute
+const (
+	// absentInterval is how often a cluster that predates ServiceCIDRs is asked whether it has been upgraded.
+	absentInterval = 10 * time.Minute
+	// forbiddenInterval is shorter, since an API server that has just started may refuse anyone.
+	forbiddenInterval = 15 * time.Second
+)
 
 // WatchRanges reports the ranges of all ServiceCIDRs and each change to them, until the context
 // ends. A cluster before Kubernetes 1.33 has none.
 func WatchRanges(ctx context.Context, api *kubeapi.Client, apply func([]netip.Prefix)) {
 	for ctx.Err() == nil {
 		served, absent := context.WithCancel(ctx)
-		all := map[string][]netip.Prefix{}
+		var all map[string][]netip.Prefix // Nil until the first listing.
+		pause := absentInterval
 		kubeapi.Informer[*networkingv1.ServiceCIDR, []netip.Prefix]{
 			Group: api.Networking, Resource: "servicecidrs", Example: new(networkingv1.ServiceCIDR), Trim: rangesOf,
 			Apply: func(c kubeapi.Change[[]netip.Prefix]) {
 				if c.Full {
-					clear(all)
+					all = map[string][]netip.Prefix{}
 				}
 				maps.Copy(all, c.Put)
 				for _, name := range c.Deleted {
@@ -37,7 +42,11 @@ func WatchRanges(ctx context.Context, api *kubeapi.Client, apply func([]netip.Pr
 				apply(slices.Compact(ranges))
 			},
 			Report: func(err error) {
-				if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+				// Ranges that were listed stand, and the informer goes on trying.
+				if forbidden := apierrors.IsForbidden(err); (forbidden || apierrors.IsNotFound(err)) && all == nil {
+					if forbidden {
+						pause = forbiddenInterval
+					}
 					apply(nil)
 					absent()
 				}
@@ -46,7 +55,7 @@ func WatchRanges(ctx context.Context, api *kubeapi.Client, apply func([]netip.Pr
 		absent()
 		select {
 		case <-ctx.Done():
-		case <-time.After(absentInterval):
+		case <-time.After(pause):
 		}
 	}
 }

@@ -7,10 +7,12 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
@@ -57,6 +59,23 @@ func TestAPIServerRestart(t *testing.T) {
 	for _, n := range p.Nodes {
 		labtest.Check(t, n.Await(labtest.Context(t), func(s lab.Status) bool { return len(s.Problems) == 0 }))
 	}
+}
+
+// A server that has just started may refuse everyone, until it has read its roles.
+func TestARefusalErasesNothing(t *testing.T) {
+	p := newPair(t)
+	saved := func() string {
+		text, err := os.ReadFile(filepath.Join(p.Nodes[0].Paths.StateDir, "network.json"))
+		labtest.Check(t, err)
+		return string(text)
+	}
+	labtest.Contains(t, saved(), "serviceRanges")
+	p.Kube.Delete(t, "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/twill")
+	p.Kube.Kill()
+	p.Kube.Start(t)
+	labtest.Problem(t, p.Nodes[0], "ClusterRole")
+	time.Sleep(7 * time.Second) // Each informer asks again within that time.
+	labtest.Contains(t, saved(), "serviceRanges")
 }
 
 // A server that has restarted cannot say what happened before, so a watch from then is told that it has expired.
@@ -142,7 +161,20 @@ func TestNetworkIsFound(t *testing.T) {
 	expect("10.244.0.0/15", "vxlan")
 	configMap("kubeadm-config", "ClusterConfiguration", "networking: {podSubnet: 10.244.0.0/14}")
 	expect("10.244.0.0/14", "vxlan")
+	expectWith := func(part, network, backend string) {
+		t.Helper()
+		labtest.Check(t, os.WriteFile(b.Kube.NetworkFile, []byte(part), 0o600))
+		expect(network, backend)
+		labtest.Check(t, os.Remove(b.Kube.NetworkFile))
+	}
+	expectWith(`{"Network":"10.240.0.0/13"}`, "10.240.0.0/13", "vxlan")
+	expectWith(`{"Backend":{"Type":"host-gw"}}`, "10.244.0.0/14", "host-gw")
+	expectWith(`{"Backend":{"FastPath":true}}`, "10.244.0.0/14", "vxlan")
+	configMap("kube-flannel-cfg", "net-conf.json", `{"Network":"10.240.0.0/12"}`)
+	expect("10.240.0.0/12", "udp")
 	flannel := configMap("kube-flannel-cfg", "net-conf.json", `{"Network":"10.240.0.0/12","Backend":{"Type":"host-gw"}}`)
+	expectWith(`{"network":"10.240.0.0/13"}`, "10.240.0.0/13", "host-gw")
+	expectWith(`{"backend":{"type":"vxlan"}}`, "10.240.0.0/12", "vxlan")
 	expect("10.240.0.0/12", "host-gw")
 	b.Kube.Delete(t, flannel)
 	expect("10.240.0.0/12", "host-gw")
