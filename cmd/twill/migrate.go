@@ -100,7 +100,7 @@ func (f *migrateFlags) report(cmd *cobra.Command) (*migrate.Report, error) {
 	}
 	if f.api.Kubeconfig == "" {
 		if onNode {
-			report.EtcdSteps()
+			report.WithoutCluster()
 		}
 		return report, nil
 	}

@@ -1,6 +1,8 @@
 package migrate
 
 import (
+	"maps"
+	"slices"
 	"strings"
 
 	"twill/internal/bridge"
@@ -77,8 +79,13 @@ func (r *Report) noteMode(mode firewall.ProxyMode) {
 	add(&r.Changes, "Services move from kube-proxy's %s mode to the %s engine, whose traffic takes the same path.", mode, engine)
 }
 
-// EtcdSteps is for a cluster without Kubernetes.
-func (r *Report) EtcdSteps() {
+// WithoutCluster ends the report of a node from which no API server was asked.
+func (r *Report) WithoutCluster() {
+	running := kernel.Running("kubelet", "k3s-server", "k3s-agent", takeover.KubeProxy)
+	if slices.Contains(slices.Collect(maps.Values(running)), true) {
+		add(&r.Blockers, "This is a Kubernetes node, and with no kubeconfig its cluster was not checked. Give --kubeconfig-file, or run this where kubectl works.")
+		return
+	}
 	r.Steps = []Step{
 		{Text: "On one node at a time, stop flanneld, and start twill with the same flags.", Commands: []string{"systemctl disable --now flanneld", "twill daemon FLAGS"}},
 		{Text: "To hand a node back, stop twill, run this, and start flanneld.", Commands: []string{"twill migrate --back"}},

@@ -85,6 +85,7 @@ iptables -P INPUT DROP; iptables -P FORWARD DROP`
 			const listPods = `get pods -o jsonpath='{range .items[*]}{.metadata.uid} {.status.podIP} {.status.containerStatuses[0].containerID} {end}' -l 'app in (web,client)'`
 			pods, tr := c.kubectl(listPods), startTraffic(t, paths)
 
+			labtest.Contains(t, c.sh(1, "KUBECONFIG= HOME=/ "+filepath.Join(labtest.Bin(), "twill")+" migrate --check || true"), "In the way", "its cluster was not checked")
 			var plan migrate.Report
 			labtest.Check(t, json.Unmarshal([]byte(c.sh(1, filepath.Join(labtest.Bin(), "twill")+" migrate --check -o json")), &plan))
 			labtest.Contains(t, strings.Join(plan.Changes, "\n"), "2 pods with 2 host ports", `"tuning"`, tc.mode+" mode")
