@@ -10,6 +10,7 @@ import (
 
 	"twill/internal/cluster"
 	"twill/internal/pki"
+	"twill/internal/server"
 	"twill/internal/unwind"
 )
 
@@ -50,7 +51,7 @@ func (e *etcdSource) keepMembership(ctx context.Context) {
 		credential, err := cluster.LoadCredential(dir)
 		if err == nil {
 			var renewed bool
-			if renewed, err = credential.RenewIfDue(ctx); renewed {
+			if renewed, err = renew(ctx, credential, server.In(dir)); renewed {
 				e.config.Log.Info("certificate renewed", "until", credential.Cert.NotAfter)
 			}
 			pause = max(time.Until(pki.RenewAt(credential.Cert)), time.Until(credential.Cert.NotAfter)/20)
@@ -61,4 +62,16 @@ func (e *etcdSource) keepMembership(ctx context.Context) {
 		case <-time.After(min(max(pause, soonest), latest)):
 		}
 	}
+}
+
+// renew lets a server sign for itself when it must, since otherwise a cluster that was off for too
+// long would have no one left who may make a token.
+func renew(ctx context.Context, credential *cluster.Credential, disk server.Disk) (renewed bool, err error) {
+	if !credential.InDate() {
+		if seat, err := disk.Seat(); err == nil {
+			err = credential.RenewFrom(seat)
+			return err == nil, err
+		}
+	}
+	return credential.RenewIfDue(ctx)
 }

@@ -154,6 +154,28 @@ func (c *Credential) RenewIfDue(ctx context.Context) (renewed bool, err error) {
 	}
 }
 
+// InDate reports whether the certificate is valid by this machine's clock.
+func (c *Credential) InDate() bool {
+	now := time.Now()
+	return now.After(c.Cert.NotBefore) && now.Before(c.Cert.NotAfter)
+}
+
+// RenewFrom has a server sign its own new certificate, which needs no valid one. The roster still
+// decides whether it counts.
+func (c *Credential) RenewFrom(seat Seat) error {
+	if !seat.Authority.Cert.Equal(c.Authority) {
+		return errors.New("this server's keys are of another cluster than its certificate; run `twill reset`, and join again")
+	}
+	cert, err := seat.Authority.Issue(c.Member().Subject(), c.Key.Public(), seat.CertificateLife)
+	if err == nil {
+		_, err = statefile.Write(credentialPath(c.stateDir, certFile), pki.EncodeCert(cert), 0o644)
+	}
+	if err == nil {
+		c.Cert = cert
+	}
+	return err
+}
+
 // NewToken makes a whole token.
 func (c *Credential) NewToken(ctx context.Context, r Roster, role Role, life time.Duration) (Token, Grant, error) {
 	servers, err := r.Servers(ctx)

@@ -72,6 +72,22 @@ func (r Roster) Enrol(ctx context.Context, m Member) (Member, error) {
 	}
 }
 
+// Unenrol puts back what the roster had before m was enrolled, which may be nothing, unless m has changed since.
+func (r Roster) Unenrol(ctx context.Context, m, old Member) error {
+	key := r.Keys.Members() + string(m.ID)
+	value, err := memberFormat.Encode(m)
+	if err != nil {
+		return err
+	}
+	unchanged := clientv3.Compare(clientv3.Value(key), "=", string(value))
+	if old.ID == "" {
+		_, err = r.Txn(ctx, []clientv3.Cmp{unchanged}, clientv3.OpDelete(key))
+	} else {
+		_, err = r.put(ctx, old, unchanged)
+	}
+	return err
+}
+
 // admit decides what is stored for one who asks to join, and may be a member already.
 func admit(m, old Member, members []Member) (Member, error) {
 	switch {

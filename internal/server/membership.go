@@ -40,16 +40,24 @@ func (s *server) join(ctx context.Context, r cluster.JoinRequest) (e cluster.Enr
 	if err := m.Check(); err != nil {
 		return e, err
 	}
+	old, err := s.roster.Member(ctx, m.ID)
+	if err != nil {
+		return e, err
+	}
 	if m, err = s.roster.Enrol(ctx, m); err != nil {
 		return e, err
 	}
 	if e, err = s.certify(m, request.PublicKey); err == nil && r.Role == cluster.Server {
 		e.Seat, err = s.seatFor(ctx, m.Address)
 	}
-	if err == nil {
-		s.Log.Info("member joined", "node", m.Name, "role", m.Role, "token", r.TokenID)
+	if err != nil {
+		// A role that stayed in the roster could be collected with a lower token.
+		undoing, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestTimeout/2)
+		defer cancel()
+		return e, errors.Join(err, s.roster.Unenrol(undoing, m, old))
 	}
-	return e, err
+	s.Log.Info("member joined", "node", m.Name, "role", m.Role, "token", r.TokenID)
+	return e, nil
 }
 
 func (s *server) certify(m cluster.Member, key crypto.PublicKey) (cluster.Enrolment, error) {

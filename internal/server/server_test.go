@@ -2,7 +2,9 @@ package server
 
 import (
 	"context"
+	"crypto/rand"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -125,6 +127,32 @@ func (f fixture) join(t *testing.T, name string, role cluster.Role) member {
 func (f fixture) claim(ctx context.Context, m member, number int) (*leases.Holding, error) {
 	l := subnet.Lease{ID: m.Member().ID, Node: m.Member().Name, Backend: subnet.VXLAN, Blocks: []subnet.Block{{PublicIP: netip.AddrFrom4([4]byte{198, 51, 100, byte(number)})}}}
 	return leases.New(m.Store).Claim(ctx, f.config, subnet.Claim{Lease: l}, time.Hour)
+}
+
+func TestAServerThatGetsNoSeatGetsNoRole(t *testing.T) {
+	t.Parallel()
+	f := start(t, 0)
+	worker := f.join(t, "worker", cluster.Worker)
+	token, _, err := f.roster.NewToken(t.Context(), cluster.Server, time.Hour)
+	labtest.Check(t, err)
+	ask := func(m cluster.Member, host byte) error {
+		_, err := f.server.join(t.Context(), cluster.JoinRequest{
+			TokenID: token.ID, Secret: token.Secret, ID: m.ID, Name: m.Name, Role: cluster.Server, Address: netip.AddrFrom4([4]byte{192, 0, 2, host}),
+			Request: must(x509.CreateCertificateRequest(rand.Reader, new(x509.CertificateRequest), worker.Key)),
+		})
+		return err
+	}
+	stranger := func(name string) cluster.Member {
+		return cluster.Member{ID: must(identity.Ensure(t.TempDir(), "")), Name: name}
+	}
+	// The first takes etcd's one place for a learner.
+	labtest.Eventually(t, func() error { return ask(stranger("learner"), 250) })
+	late := stranger("late")
+	labtest.Refused(t, ask(worker.Member(), 251), "no other is joining")
+	labtest.Refused(t, ask(late, 252), "no other is joining")
+	if w, l := must(f.roster.Member(t.Context(), worker.Member().ID)), must(f.roster.Member(t.Context(), late.ID)); w.Role != cluster.Worker || l.ID != "" {
+		t.Errorf("the roster has %+v and %+v", w, l)
+	}
 }
 
 func TestWorkerWritesOnlyItsOwn(t *testing.T) {

@@ -54,6 +54,11 @@ func TestInitWithWireGuard(t *testing.T) {
 		t.Errorf("the second node runs %s", backend)
 	}
 	refused(t, first, "network set --fast-path", "is for vxlan")
+
+	labtest.Check(t, errors.Join(second.Stop(), os.WriteFile(second.Paths.FlannelKey(), nil, 0o600)))
+	if labtest.Twill(t, second, "reset", "--force"); statefile.Exists(second.Paths.FlannelKey()) {
+		t.Error("a reset has left flanneld's key, which the next start would adopt")
+	}
 }
 
 // privateFiles counts the files that hold a key, each of which only its owner may read.
@@ -120,7 +125,8 @@ func TestInterrupted(t *testing.T) {
 
 func TestCertificatesRenewThemselves(t *testing.T) {
 	b := newBed(t, lab.IPv4)
-	first, token := b.first(t, "--certificate-ttl", labtest.Scaled(10*time.Second).String())
+	life := labtest.Scaled(10 * time.Second)
+	first, token := b.first(t, "--certificate-ttl", life.String())
 	worker := b.join(t, token)
 	credential, err := cluster.LoadCredential(worker.Paths.StateDir)
 	labtest.Check(t, err)
@@ -129,11 +135,13 @@ func TestCertificatesRenewThemselves(t *testing.T) {
 	labtest.AwaitServers(t, first.Host, createWeb(t, first, "web"), "web-a")
 
 	// A node that was off until its certificate ended comes back by a token, as the same node.
+	// A server needs none.
 	before := labtest.Ready(t, worker)
 	worker.Kill()
-	credential, err = cluster.LoadCredential(worker.Paths.StateDir)
-	labtest.Check(t, err)
-	time.Sleep(time.Until(credential.Cert.NotAfter) + time.Second)
+	first.Kill()
+	time.Sleep(life + time.Second)
+	up(t, first, "init")
+	eventuallyTwill(t, first, "token list")
 	labtest.Check(t, worker.StartProcess(worker.Command("daemon")))
 	labtest.Problem(t, worker, "certificate expired", "twill join")
 	labtest.Twill(t, worker, "join", "--foreground", token)
