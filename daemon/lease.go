@@ -50,9 +50,10 @@ func (s *session) keepLease(ctx, life context.Context, previous subnet.Lease, of
 		return offered
 	}
 	want := s.wantedLease(previous)
-	saved, canResume := want, s.fits(s.state.get().Lease)
+	saved, fits := want, s.fits(s.state.get().Lease)
+	canResume := func() bool { return fits && !s.state.get().Lost }
 	resume := func() {
-		if canResume {
+		if canResume() {
 			offer(saved)
 		}
 	}
@@ -65,11 +66,14 @@ func (s *session) keepLease(ctx, life context.Context, previous subnet.Lease, of
 		switch {
 		case ctx.Err() != nil:
 			return
-		case errors.Is(err, subnet.ErrUnreachable) && (canResume || held != nil):
+		case errors.Is(err, subnet.ErrUnreachable) && (canResume() || held != nil):
 			s.health.set(partRenewal, err)
 			resume()
 			return
 		case err != nil:
+			if errors.Is(err, subnet.ErrLost) && !s.state.get().Lost {
+				s.state.update(s.health, func(saved *savedState) { saved.Lost = true })
+			}
 			s.health.set(partLease, err)
 			return
 		}

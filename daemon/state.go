@@ -36,13 +36,15 @@ type savedState struct {
 	Network       json.RawMessage `json:"network,omitempty"`
 	ServiceRanges []netip.Prefix  `json:"serviceRanges,omitempty"`
 	// Kubernetes says that the lease came from there, and Zone is what the Node had.
-	Kubernetes bool           `json:"kubernetes,omitempty"`
-	Zone       string         `json:"zone,omitempty"`
-	Inherited  inheritance    `json:"inherited,omitzero"`
-	Lease      subnet.Lease   `json:"lease"`
-	Peers      []subnet.Lease `json:"peers,omitempty"`
-	Uplinks    []netip.Addr   `json:"uplinks,omitempty"`
-	Tunnels    []string       `json:"tunnels,omitempty"`
+	Kubernetes bool         `json:"kubernetes,omitempty"`
+	Zone       string       `json:"zone,omitempty"`
+	Inherited  inheritance  `json:"inherited,omitzero"`
+	Lease      subnet.Lease `json:"lease"`
+	// Lost says that the store has since given the lease's subnet to another node.
+	Lost    bool           `json:"lost,omitempty"`
+	Peers   []subnet.Lease `json:"peers,omitempty"`
+	Uplinks []netip.Addr   `json:"uplinks,omitempty"`
+	Tunnels []string       `json:"tunnels,omitempty"`
 	// NoOffload holds the tunnels on which the checksum offload was found turned off.
 	NoOffload map[string]bool `json:"noOffload,omitempty"`
 	// Files is what was put in the folders of particular runtimes.
@@ -53,7 +55,7 @@ type savedState struct {
 
 func (s *savedState) setLease(l subnet.Lease, underlay backend.Underlay, settings store.Settings) {
 	settings.Password = ""
-	s.Lease, s.Store, s.Uplinks = l, settings, nil
+	s.Lease, s.Lost, s.Store, s.Uplinks = l, false, settings, nil
 	for _, uplink := range underlay {
 		s.Uplinks = append(s.Uplinks, uplink.Addr)
 	}

@@ -81,6 +81,9 @@ func lost(r subnet.Range, had netip.Prefix, leases []subnet.Lease) error {
 }
 
 func describe(l subnet.Lease) string {
+	if !l.Blocks[0].PublicIP.IsValid() {
+		return fmt.Sprintf("the node with the id %q, whose record cannot be read", l.ID)
+	}
 	if l.ID == "" {
 		return fmt.Sprintf("the flannel node at %s", l.Blocks[0].PublicIP)
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
+	"strings"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -48,7 +50,11 @@ func (r *Registry) Claim(ctx context.Context, config subnet.Config, claim subnet
 		if err := r.checkRivals(claim.Lease, g, now); err != nil {
 			return nil, err
 		}
-		lease, err := choose(config, claim, g.leases(), few)
+		obscure, err := r.obscureLeases(ctx, g, claim.Lease.ID)
+		if err != nil {
+			return nil, err
+		}
+		lease, err := choose(config, claim, append(g.leases(), obscure...), few)
 		if err != nil {
 			return nil, err
 		}
@@ -56,6 +62,23 @@ func (r *Registry) Claim(ctx context.Context, config subnet.Config, claim subnet
 			return h, err
 		}
 	}
+}
+
+// obscureLeases returns the subnets of the other nodes whose records cannot be read, as their owner keys have them.
+func (r *Registry) obscureLeases(ctx context.Context, g *ledger, self subnet.NodeID) (leases []subnet.Lease, _ error) {
+	if len(g.unreadable) == 0 {
+		return nil, nil
+	}
+	keys := r.store.Keys
+	kvs, _, err := r.store.List(ctx, store.Folder(keys.Owners()))
+	for _, kv := range kvs {
+		o, _ := ownerFormat.Decode(kv.Value) // What cannot be read names no node.
+		p, bad := netip.ParsePrefix(strings.Replace(string(kv.Key[len(keys.Owners()):]), "-", "/", 1))
+		if bad == nil && o.ID != "" && o.ID != self && g.unreadable[keys.Nodes()+string(o.ID)] != nil {
+			leases = append(leases, subnet.Lease{ID: o.ID, Blocks: []subnet.Block{{Subnet: p}}})
+		}
+	}
+	return leases, err
 }
 
 // checkRivals refuses to share an address or an identity with a running node.

@@ -146,6 +146,15 @@ func TestWhichSubnetANodeGets(t *testing.T) {
 	}
 }
 
+func TestAnUnreadableRecordKeepsItsSubnet(t *testing.T) {
+	for _, value := range []string{"junk", `{"version":2}`} {
+		f := start(t, ipv6)
+		f.mustGet(t, f.request("away", 1), "fd00:10:244:1::/64")
+		f.Put(t, f.Keys.Nodes()+"away", value)
+		f.mustGet(t, f.request("fresh", 2), "fd00:10:244:2::/64")
+	}
+}
+
 func TestFullNetwork(t *testing.T) {
 	f := start(t, `{"Network":"10.0.0.0/24","SubnetMax":"10.0.0.64"}`)
 	f.mustGet(t, f.request("a", 1), "10.0.0.64/26")

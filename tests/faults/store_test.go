@@ -114,6 +114,16 @@ func TestTwoNodesClaimOneSubnet(t *testing.T) {
 	labtest.Problem(t, first, "no longer owns its subnet", second.Name)
 	_, err = first.AddPod(labtest.Context(t), podrun.Spec{})
 	labtest.Refused(t, err, "no longer owns its subnet")
+	// It does not forget that, even if it restarts while the store is away.
+	labtest.Check(t, first.Stop())
+	heal = s.CutOffFromStore(s, first)
+	labtest.Check(t, first.Start())
+	labtest.Check(t, first.Await(labtest.Context(t), func(s lab.Status) bool {
+		return s.Ready || len(s.Problems) > 0 && s.Problems[0].Part == "lease"
+	}))
+	_, err = first.AddPod(labtest.Context(t), podrun.Spec{})
+	labtest.Refused(t, err, "not ready")
+	heal()
 	// Both pods have one address, and the client's node may be the last to find the store again.
 	winner := labtest.Pod(t, second, "winner")
 	labtest.Eventually(t, func() error {
