@@ -47,6 +47,8 @@ type Daemon struct {
 	// network holds the network config in force, and networkChanged announces another.
 	network        atomic.Pointer[subnet.Config]
 	networkChanged wake.Signal
+	// storeUp says that the store answers, whether or not with a good config.
+	storeUp atomic.Bool
 	// session is the one that is serving, or nil.
 	session atomic.Pointer[session]
 }
@@ -140,6 +142,7 @@ func (d *Daemon) followNetwork(ctx context.Context) {
 	report := func(err error) {
 		mu.Lock()
 		defer mu.Unlock()
+		d.storeUp.Store(!errors.Is(err, subnet.ErrUnreachable))
 		err = errors.Join(err, invalid)
 		if saved := d.state.get(); err != nil && d.network.Load() == nil && adopt(networkNews{saved.Network, saved.ServiceRanges}) == nil {
 			d.config.Log.Info("using the saved network config until the store has a good one")
@@ -150,7 +153,7 @@ func (d *Daemon) followNetwork(ctx context.Context) {
 			d.health.set(partNode, err)
 		}
 	}
-	silence := time.AfterFunc(storePatience, func() { report(errors.New("waiting for the cluster's store to answer")) })
+	silence := time.AfterFunc(storePatience, func() { report(subnet.Unreachable(errors.New("waiting for the cluster's store to answer"))) })
 	defer silence.Stop()
 	d.source.watchNetwork(ctx, func(news networkNews) {
 		silence.Stop()

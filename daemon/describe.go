@@ -49,5 +49,8 @@ func Describe(ctx context.Context, p layout.Paths, q diagnose.Query) (*diagnose.
 	}
 	saved := peekState(setup.Paths).Peers
 	routes, err := routing.Recall(setup, q)
-	return &diagnose.Node{Setup: setup, Peers: saved, Routing: routes}, err
+	if errors.Is(silence, localapi.ErrNoDaemon) {
+		silence = nil
+	}
+	return &diagnose.Node{Setup: setup, Silence: silence, Peers: saved, Routing: routes}, err
 }

@@ -29,6 +29,7 @@ func (d *Daemon) snapshot() metrics.Snapshot {
 	ctx, cancel := context.WithTimeout(context.Background(), scrapePatience)
 	defer cancel()
 	m := metrics.Snapshot{Status: d.status(ctx), CountsBytes: d.config.CountBytes, Paused: d.repairs.PausedFor() > 0, Addresses: map[string]metrics.Addresses{}}
+	m.StoreUp = d.storeUp.Load()
 	if cert, err := pki.LoadCert(d.config.Store.CertFile); err == nil {
 		m.Certificate = cert.NotAfter
 	}

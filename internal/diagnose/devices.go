@@ -126,3 +126,12 @@ func Stopped(work string) *Finding {
 	return Found(DaemonDown, "The daemon is not running").Seen("%s", work).
 		Fix("Start it: `systemctl start twill`, or on Kubernetes see why its pod has stopped")
 }
+
+// Idle is Stopped for a node whose daemon may be there, and unable to work.
+func (n *Node) Idle(work string) *Finding {
+	if n.Silence == nil {
+		return Stopped(work)
+	}
+	return Found(DaemonDown, "The daemon runs, but is not serving").Seen("%s", work).Seen("Asked for its state: %v", n.Silence).
+		Fix("See what `twill status` says it waits for")
+}

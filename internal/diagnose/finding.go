@@ -34,6 +34,7 @@ const (
 const (
 	DaemonDown     Code = "daemon-down"
 	DaemonProblem  Code = "daemon-problem"
+	SubnetLost     Code = "subnet-lost"
 	BridgeDevice   Code = "bridge-device"
 	TunnelDevice   Code = "tunnel-device"
 	TunnelEntry    Code = "tunnel-entry"
@@ -109,7 +110,9 @@ func (f *Finding) Mild() *Finding {
 // Restore sets the remedy for something of twill's own that is not as the daemon left it.
 func (n *Node) Restore(f *Finding, commands ...string) *Finding {
 	remedy := "Start the daemon, which puts this right"
-	if n.Running {
+	if n.Silence != nil {
+		remedy = "The daemon puts this right once it serves; see `twill status`"
+	} else if n.Running {
 		remedy = "The daemon puts this right by itself. If it comes back, stop the program that changes it"
 	}
 	if len(commands) > 0 {

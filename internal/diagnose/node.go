@@ -36,7 +36,9 @@ type Setup struct {
 type Node struct {
 	Setup
 	// Running says that this is the daemon's own word, and not what it left on the disk.
-	Running bool           `json:"running"`
+	Running bool `json:"running"`
+	// Silence is why a daemon that is there did not give its word.
+	Silence error          `json:"-"`
 	Peers   []subnet.Lease `json:"peers"`
 	Routing
 }

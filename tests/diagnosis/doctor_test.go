@@ -20,6 +20,7 @@ import (
 	"time"
 
 	gocmp "github.com/google/go-cmp/cmp"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"twill/internal/diagnose"
 	"twill/internal/diagnose/doctor"
@@ -136,6 +137,11 @@ var faults = []fault{
 		s.sh(s.Router, chain("input", "ip saddr 192.0.2.1 meta l4proto tcp reject with tcp reset"))
 		s.restart()
 	}, want: diagnose.StoreUnwell},
+	{name: "subnet lost", inject: giveSubnetAway, want: diagnose.SubnetLost},
+	{name: "subnet lost before a restart", backend: subnet.UDP, inject: func(s *scene) {
+		giveSubnetAway(s)
+		s.restart()
+	}, want: diagnose.SubnetLost, says: "runs, but is not serving"},
 	{name: "certificate near its end", inject: expiringCertificate, want: diagnose.CertificateEnd},
 	{name: "competing CNI network", here: `echo '{"name":"theirs","cniVersion":"1.0.0","type":"calico"}' >$TWILL_CNI_CONF_DIR/00-theirs.conf`, want: diagnose.RivalConf, says: "calico", cured: true},
 	{name: "plugin deleted", stop: true, here: "rm $TWILL_CNI_BIN_DIR/twill-cni", want: diagnose.CNIFiles},
@@ -170,6 +176,16 @@ func impersonate(name string) func(*scene) {
 		labtest.Check(s, s.here.Do(cmd.Start))
 		s.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
 	}
+}
+
+func giveSubnetAway(s *scene) {
+	if s.Kube != nil {
+		s.Skip("Kubernetes gives a pod CIDR to one Node")
+	}
+	own := labtest.Ready(s, s.here).Subnets[0]
+	lease := clientv3.OpPut(fmt.Sprintf("%s%s-%d", s.Store.Keys.Leases(), own.Addr(), own.Bits()), `{"PublicIP":"192.0.2.99"}`)
+	labtest.Check(s, s.Store.Write(labtest.Context(s), lease))
+	labtest.Problem(s, s.here, "no longer owns its subnet")
 }
 
 func expiringCertificate(s *scene) {

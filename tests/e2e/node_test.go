@@ -170,6 +170,19 @@ func TestSameAddressOnEveryMachine(t *testing.T) {
 	labtest.Problem(t, b.Nodes[1], `node "node-1" already has the public address 198.51.100.15`)
 }
 
+func TestStoreUpIsAboutTheStoreAlone(t *testing.T) {
+	ordinary(t)
+	b := labtest.New(t, 1, lab.Options{})
+	put(t, b, b.Store.Keys.Config(), `{`)
+	labtest.Problem(t, b.Nodes[0], "config is invalid")
+	b.CutOffFromStore(t, b.Machine(t))
+	labtest.Check(t, b.Nodes[1].Start())
+	labtest.Problem(t, b.Nodes[1], "store")
+	if answered, cutOff := labtest.Metric(t, b.Nodes[0], "twill_store_up"), labtest.Metric(t, b.Nodes[1], "twill_store_up"); answered != 1 || cutOff != 0 {
+		t.Errorf("it is %v with an invalid config, and %v on a new node that is cut off", answered, cutOff)
+	}
+}
+
 func TestLosingTheSubnet(t *testing.T) {
 	ordinary(t)
 	b := labtest.New(t, 1, lab.Options{})

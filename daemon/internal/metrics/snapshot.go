@@ -37,6 +37,7 @@ type Snapshot struct {
 	// CountsBytes says that Traffic has more than connections.
 	CountsBytes bool
 	Paused      bool
+	StoreUp     bool
 }
 
 // Addresses is those of a subnet.
@@ -83,7 +84,7 @@ func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 	gauge("info", "The node's release, backend and engine.", 1, "version", s.Status.Version, "backend", s.Status.Backend, "engine", s.Status.Engine)
 	gauge("ready", "Whether pods can start.", one(s.Status.Ready))
 	gauge("problems", "Problems and warnings in `twill status`.", float64(len(s.Status.Problems)))
-	gauge("store_up", "Whether etcd or the API server answers.", one(!slices.ContainsFunc(s.Status.Problems, func(p localapi.Problem) bool { return p.Part == "store" })))
+	gauge("store_up", "Whether etcd or the API server answers.", one(s.StoreUp))
 	gauge("repairs_paused", "Whether an operator holds the repairs.", one(s.Paused))
 	gauge("pods", "Pods that run on the node.", float64(s.Status.Pods))
 	gauge("services", "Services that the node routes.", float64(s.Status.Services))

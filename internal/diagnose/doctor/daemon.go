@@ -21,6 +21,7 @@ var causes = []struct {
 	{regexp.MustCompile(`the kernel has no IPVS|load the \S+ module|the kernel lacks a feature`), diagnose.MissingModule},
 	{regexp.MustCompile(`has no scheduler`), diagnose.MissingScheduler},
 	{regexp.MustCompile(`already has the public address|runs with this node's identity`), diagnose.DuplicateAddress},
+	{regexp.MustCompile(`no longer owns its subnet`), diagnose.SubnetLost},
 	{regexp.MustCompile(`network \S+ holds the address of`), diagnose.RangeOverlap},
 	{regexp.MustCompile(`no free subnet`), diagnose.FewAddresses},
 	{regexp.MustCompile(`^(etcd|the store|the API server) at |the store holds no|waiting for the cluster's store`), diagnose.StoreUnwell},
@@ -38,7 +39,7 @@ func (e *exam) checkDaemon(context.Context) (found []*diagnose.Finding, _ error)
 		return nil, e.silence
 	case e.silence != nil:
 		found = append(found, diagnose.Found(diagnose.DaemonDown, "The daemon does not answer").Seen("%v", e.silence).
-			Fix("Send it SIGQUIT, which logs where it is stuck, and start it again"))
+			Fix("It may be busy with many services, so try a longer --timeout. If it is stuck, send it SIGQUIT, which logs where, and start it again"))
 	default:
 		for _, p := range e.status.Problems {
 			for line := range strings.SplitSeq(p.Message, "\n") {

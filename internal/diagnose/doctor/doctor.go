@@ -139,7 +139,7 @@ func (e *exam) prepare(ctx context.Context) (err error) {
 // order has each cause before its effects, and what stops traffic before what does not.
 var order = []diagnose.Code{
 	diagnose.OldKernel, diagnose.MissingModule, diagnose.UplinkDown, diagnose.DuplicateAddress, diagnose.WrongAddress, diagnose.RangeOverlap,
-	diagnose.RivalRuns, diagnose.ForwardingOff, diagnose.BridgeDevice, diagnose.TunnelDevice, diagnose.WrongRoute, diagnose.TunnelEntry,
+	diagnose.SubnetLost, diagnose.RivalRuns, diagnose.ForwardingOff, diagnose.BridgeDevice, diagnose.TunnelDevice, diagnose.WrongRoute, diagnose.TunnelEntry,
 	diagnose.ReversePath, diagnose.ForeignDrop, diagnose.WrongRules, diagnose.WrongIPVS, diagnose.BridgeFilterOff, diagnose.PodLink, diagnose.HairpinOff,
 	diagnose.RivalConf, diagnose.CNIFiles, diagnose.ConntrackFull, diagnose.NeighboursFull, diagnose.CertificateEnd, diagnose.DaemonDown,
 	diagnose.PeerDown, diagnose.TunnelBlocked, diagnose.MTUBlackHole, diagnose.ProtocolLost, diagnose.StoreUnwell, diagnose.DaemonProblem,
@@ -154,6 +154,8 @@ func effects(cause diagnose.Code) []diagnose.Code {
 	switch cause {
 	case diagnose.UplinkDown, diagnose.DuplicateAddress, diagnose.WrongAddress, diagnose.MissingModule, diagnose.RangeOverlap:
 		return underlay
+	case diagnose.SubnetLost:
+		return append(routing, diagnose.DaemonDown)
 	case diagnose.RivalRuns:
 		return []diagnose.Code{diagnose.DaemonProblem, diagnose.RivalRules}
 	case diagnose.BridgeDevice:

@@ -155,7 +155,8 @@ func (e *exam) examinePeer(ctx context.Context, p peer) (*PeerProbes, *diagnose.
 	switch {
 	case len(r.Overlay.alive()) == 0 && len(r.Underlay.alive()) == 0:
 		return r, found(diagnose.PeerDown, "%s is down or cut off", p.name).
-			Fix("Check that the machine runs, and that it has a way to this one. A node that is gone for good should be removed from the cluster")
+			Fix("Check that the machine runs, and that it has a way to this one. A firewall that drops the tunnel, ICMP and port 7120 all at once looks the same. " +
+				"A node that is gone for good should be removed from the cluster")
 	case len(r.Overlay.alive()) == 0:
 		return r, e.blocked(ctx, p, found)
 	case r.Overlay.swallows() != "":
@@ -164,7 +165,8 @@ func (e *exam) examinePeer(ctx context.Context, p peer) (*PeerProbes, *diagnose.
 			Seen("Pod packets of %d bytes get through, which are %d with the tunnel's share, and pods send %d", r.WorkingMTU, r.WorkingMTU+overhead, e.node.MTU()), r.WorkingMTU+overhead)
 	case len(lost) > 0 && !slices.Contains(lost, probe.ICMP):
 		return r, found(diagnose.ProtocolLost, "The overlay to %s carries ICMP, and loses %s", p.name, strings.ToUpper(fmt.Sprint(lost))).
-			Fix("Some virtual cards corrupt the checksums in a tunnel, so turn that offload off on both nodes, which twill keeps so. Failing that, run `twill doctor` there",
+			Fix("If pods do reach each other, that node's firewall only drops the probes: open port 7120 there to the pod network. "+
+				"Otherwise a virtual card may corrupt the checksums in a tunnel, so turn that offload off on both nodes, which twill keeps so. Failing that, run `twill doctor` there",
 				diagnose.Shell("ethtool -K %s tx-checksum-ip-generic off", map[bool]string{true: uplink.Name, false: e.node.Tunnel(overlay)}[backend.Type == subnet.HostGW]))
 	case r.Underlay.swallows() != "" && overhead > 0:
 		mtu := e.searchMTU(ctx, p.PublicIP, r.Underlay)

@@ -167,7 +167,7 @@ func (w *walker) toProxy(r *svc.Route, want, have decision) {
 			return
 		}
 		if hop.To = have.targets[0].Addr; !w.node.Running {
-			hop.Fault = diagnose.Stopped("The userspace engine's proxy is a part of it")
+			hop.Fault = w.node.Idle("The userspace engine's proxy is a part of it")
 		}
 	}
 	scheduler := cmp.Or(map[bool]svc.Scheduler{true: svc.RoundRobin}[r.Scheduler == svc.RoundRobin], svc.WeightedRoundRobin)

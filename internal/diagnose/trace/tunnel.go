@@ -27,7 +27,7 @@ func (w *walker) tunnel(d Direction) Hop {
 	hop.MTU = w.node.MTU()
 	if w.at.here {
 		if hop.Fault = w.node.CheckTunnel(w.at.block(w.packet.To.Addr()).Subnet); hop.Fault == nil && !w.node.Running && w.node.CarriedByDaemon(w.packet.To.Addr()) {
-			hop.Fault = diagnose.Stopped(fmt.Sprintf("On the %s backend, the daemon itself carries the packets between nodes", w.node.Network.Backend.Type))
+			hop.Fault = w.node.Idle(fmt.Sprintf("On the %s backend, the daemon itself carries the packets between nodes", w.node.Network.Backend.Type))
 		}
 		if w.isFast(d, hop.Link) {
 			hop.Notes = []string{"once answered, the connection goes straight between here and the pod's veth, by the fast path; one packet a second still takes this way"}
@@ -50,6 +50,11 @@ func (w *walker) wrap(way way) {
 		return
 	}
 	peer, hop, backend := w.siteOf(w.packet.To.Addr()), w.tunnel(Out), w.node.Network.Backend
+	if peer == nil {
+		hop.State, hop.Notes = Expected, append(hop.Notes, "another program's route leads into the tunnel, and twill follows it no further")
+		w.add(hop)
+		return
+	}
 	to := peerdata.Endpoint(backend, w.node.Underlay, peer.lease, w.family())
 	outer := &Outer{w.at.block(to.Addr()).PublicIP, to}
 	if w.at.here {
