@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	gocmp "github.com/google/go-cmp/cmp"
 
@@ -237,6 +238,8 @@ func TestTraceEndsWhereThePathDoes(t *testing.T) {
 	s.text(s.here, "trace", "-6", "to-near", "to-far")
 	s.sh(s.here.Host, fmt.Sprintf("ip route add 198.51.100.0/24 via %s dev flannel.1 onlink", labtest.Ready(t, s.there).Subnets[0].Addr()))
 	labtest.Contains(t, s.text(s.here, "trace", "client", "198.51.100.1:80"), "another program's route")
+	s.text(s.here, "trace", "--probe", timeout(time.Second), "client", "198.51.100.1:80")
+	s.text(s.here, "trace", "198.51.100.1", "client:8080")
 	labtest.Pod(t, s.here, "to-far")
 	for line, want := range map[string]string{
 		"client nobody": `no pod, service or node "nobody"`, "client to-far": "to-far, pod/to-far", "client near:http": "is no port",

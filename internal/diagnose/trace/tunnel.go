@@ -53,6 +53,7 @@ func (w *walker) wrap(way way) {
 	if peer == nil {
 		hop.State, hop.Notes = Expected, append(hop.Notes, "another program's route leads into the tunnel, and twill follows it no further")
 		w.add(hop)
+		w.stopped = true
 		return
 	}
 	to := peerdata.Endpoint(backend, w.node.Underlay, peer.lease, w.family())
