@@ -172,7 +172,7 @@ func TestUnitsWithoutAPackage(t *testing.T) {
 	_, err := m.try("cd /root; %s init --resolv-conf resolv.conf", twill)
 	labtest.Refused(t, err, "--resolv-conf", "cannot see /root/")
 	// A config that the operator wrote gets init's defaults too.
-	m.write("/etc/twill.yaml", "v: 0\n")
+	m.write("/etc/twill.yaml", "log-format: text\n")
 	for range 2 {
 		labtest.Contains(t, m.sh("%s init --conntrack-max-per-core 0", twill), "twill join")
 	}
