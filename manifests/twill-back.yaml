@@ -40,7 +40,6 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              # There is no SYS_MODULE: the kernel loads each module by itself when twill first uses it.
               add:
                 - NET_ADMIN # links, routes, nftables, IPVS and sysctls
                 - DAC_OVERRIDE # CNI folders that are not root's

@@ -104,12 +104,12 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              # There is no SYS_MODULE: the kernel loads each module by itself when twill first uses it.
               add:
                 - NET_ADMIN # links, routes, nftables, IPVS and sysctls
                 - DAC_OVERRIDE # CNI folders that are not root's
                 - NET_RAW # legacy iptables' socket
                 - SYS_CHROOT # running the node's own programs
+                - SYS_MODULE # br_netfilter and two of IPVS's schedulers; the kernel loads the rest by itself
           volumeMounts:
             - {name: config, mountPath: /etc/twill, readOnly: true}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}

@@ -7,7 +7,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"github.com/google/nftables/xt"
 	"golang.org/x/sys/unix"
 )
 
@@ -102,27 +101,4 @@ func (f *Firewall) foreignChains(hook *nftables.ChainHook) ([]*nftables.Chain, e
 		routed := slices.Contains([]byte{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, byte(c.Table.Family))
 		return !routed || c.Hooknum == nil || *c.Hooknum != *hook || isOurs(c.Table.Name)
 	}), nil
-}
-
-// RequestBridgeNetfilter has the kernel load br_netfilter, for a daemon that cannot run modprobe.
-// Checking a rule with iptables' physdev match does that; the rule itself is refused or removed.
-func (f *Firewall) RequestBridgeNetfilter() {
-	conn, err := connect()
-	if err != nil {
-		return
-	}
-	defer func() { _ = conn.CloseLasting() }()
-	t := conn.AddTable(&nftables.Table{Name: sharedTable + "-probe", Family: nftables.TableFamilyIPv4})
-	chain := conn.AddChain(&nftables.Chain{Name: "probe", Table: t})
-	conn.AddRule(&nftables.Rule{Table: t, Chain: chain, Exprs: physdevIsBridged()})
-	conn.DelTable(t)
-	_ = conn.Flush() // The caller looks for the module's settings.
-}
-
-func physdevIsBridged() clause {
-	// struct xt_physdev_info: four interface names, then a byte each of inverted and wanted tests.
-	const bitmask, bridged = 4*unix.IFNAMSIZ + 1, 0x04
-	info := make(xt.Unknown, 72)
-	info[bitmask] = bridged
-	return clause{&expr.Match{Name: "physdev", Info: &info}}
 }

@@ -57,11 +57,3 @@ func HostCommand(ctx context.Context, name string, args ...string) *exec.Cmd {
 	cmd.Env = append(cmd.Environ(), "PATH="+strings.TrimPrefix(os.Getenv("PATH")+":/usr/sbin:/sbin", ":"))
 	return cmd
 }
-
-// LoadModule loads a kernel module that the kernel does not load on demand.
-func LoadModule(name string) error {
-	if _, err := RunProgram("modprobe", name); err != nil {
-		return fmt.Errorf("load the %s module: %w; on the host, run: modprobe %s", name, err, name)
-	}
-	return nil
-}

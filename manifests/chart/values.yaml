@@ -22,6 +22,8 @@ host:
   legacyIptables: true
   # The udp backend needs it, and so does wireguard on a kernel without its own.
   tun: true
+  # Lets twill load kernel modules. Turn it off where each node loads br_netfilter at boot.
+  modules: true
   # Lets twill load the fast path. Backend.FastPath in the network above implies it.
   bpf: false
 

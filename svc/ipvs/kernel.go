@@ -11,6 +11,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"twill/internal/kernel"
+	"twill/svc"
 )
 
 // idleTimeout outlasts TCP keep-alive's two hours. The kernel's 15 minutes end idle connections
@@ -69,6 +70,16 @@ func findFamily() error {
 	defer conn.Close()
 	_, err = conn.GetFamily("IPVS")
 	return err
+}
+
+// safeToName loads the schedulers that IPVS must not load itself: those that keep state for each
+// namespace. See kernel.LoadModule.
+func safeToName(s svc.Scheduler) bool {
+	if s != svc.LocalityLeastConnection && s != svc.LocalityLeastConnectionReplicated {
+		return true
+	}
+	_, err := kernel.Sysctl("net/ipv4/vs/" + s.String() + "_expiration").Get()
+	return err == nil || kernel.LoadModule("ip_vs_"+s.String()) == nil
 }
 
 // ReusesPortsBadly reports a kernel on which a client that reuses a source port either waits a

@@ -176,7 +176,11 @@ func (e *Engine) ensureServer(r *svc.Route) (*server, error) {
 	} else if s.settings == want {
 		return s, nil
 	}
-	switch err, scheduler := write(toService(r.Frontend, want)), e.scheduler(r); {
+	scheduler, err := e.scheduler(r), error(unix.ENOENT)
+	if safeToName(scheduler) {
+		err = write(toService(r.Frontend, want))
+	}
+	switch {
 	case errors.Is(err, unix.ENOENT) && scheduler != svc.RoundRobin:
 		e.lacking[scheduler] = true
 		return e.ensureServer(r)

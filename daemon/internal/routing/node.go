@@ -98,11 +98,8 @@ func (r *Router) bridgeNetfilter() error {
 		setting := kernel.BridgeNetfilter(network.Addr().Is4())
 		_, err := setting.Set(1)
 		if errors.Is(err, fs.ErrNotExist) {
-			r.firewall.RequestBridgeNetfilter()
-			if _, err = setting.Set(1); errors.Is(err, fs.ErrNotExist) {
-				if err = kernel.LoadModule("br_netfilter"); err == nil {
-					_, err = setting.Set(1)
-				}
+			if err = kernel.LoadModule("br_netfilter"); err == nil {
+				_, err = setting.Set(1)
 			}
 		}
 		if err != nil {

@@ -30,13 +30,15 @@ securityContext:
   seLinuxOptions: {type: spc_t}
   capabilities:
     drop: [ALL]
-    # There is no SYS_MODULE: the kernel loads each module by itself when twill first uses it.
     add:
       - NET_ADMIN # links, routes, nftables, IPVS and sysctls
       - DAC_OVERRIDE # CNI folders that are not root's
       {{- if .legacy }}
       - NET_RAW # legacy iptables' socket
       - SYS_CHROOT # running the node's own programs
+      {{- end }}
+      {{- if .modules }}
+      - SYS_MODULE # br_netfilter and two of IPVS's schedulers; the kernel loads the rest by itself
       {{- end }}
       {{- if .bpf }}
       - BPF # loading the fast path

@@ -59,7 +59,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{ toJson .Values.resources }}
-          {{- include "twill.security" (dict "legacy" .Values.host.legacyIptables "bpf" (or .Values.host.bpf (dig "Backend" "FastPath" false .Values.network))) | nindent 10 }}
+          {{- include "twill.security" (dict "legacy" .Values.host.legacyIptables "modules" .Values.host.modules "bpf" (or .Values.host.bpf (dig "Backend" "FastPath" false .Values.network))) | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/twill, readOnly: true}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
