@@ -48,15 +48,20 @@ func TestModulesLoadWhileNamespacesDie(t *testing.T) {
 	}
 }
 
-// dropNamespace ends a namespace that still has a link to the node, as a killed pod's has.
+// dropNamespace ends a namespace that still has a link to the node, as a killed pod's has. It does
+// nothing while the last one is still ending.
 func dropNamespace(n *lab.Node) error {
+	const link = "dying"
+	if n.Do(func() error { _, err := netlink.LinkByName(link); return err }) == nil {
+		return nil
+	}
 	ns, err := netns.New()
 	if err != nil {
 		return err
 	}
 	return errors.Join(n.Do(func() error {
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
-		veth.Name, veth.PeerName, veth.PeerNamespace = "gone%d", "eth0", netlink.NsFd(ns.Fd())
+		veth.Name, veth.PeerName, veth.PeerNamespace = link, "eth0", netlink.NsFd(ns.Fd())
 		return netlink.LinkAdd(veth)
 	}), ns.Close())
 }
