@@ -73,7 +73,9 @@ func ConntrackInsertFailures() (total uint64, err error) {
 
 // attributes returns those that follow a message's header, by type.
 func attributes(message []byte, header int) map[uint16][]byte {
-	list, _ := nl.ParseRouteAttr(message[min(header, len(message)):]) // What cannot be read is missing.
+	body := message[min(header, len(message)):]
+	// What cannot be read is missing. The library panics on a last attribute without its padding.
+	list, _ := nl.ParseRouteAttr(body[:len(body)&^(unix.NLA_ALIGNTO-1)])
 	values := map[uint16][]byte{}
 	for _, a := range list {
 		values[a.Attr.Type&nl.NLA_TYPE_MASK] = a.Value

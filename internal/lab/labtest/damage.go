@@ -60,7 +60,8 @@ func Damages(engine string, backend subnet.BackendType) []Damage {
 		{Name: "IPVS's conntrack off", Kind: "sysctl", Script: "sysctl net.ipv4.vs.conntrack=0", Engine: "ipvs"},
 		{Name: "policy rule deleted", Kind: "route", Script: "ip rule del table 7116", Engine: "ipvs"},
 		{Name: "network list overwritten", Kind: "file", Script: "echo {} >$TWILL_CNI_CONF_DIR/05-twill.conflist"},
-		{Name: "plugin's folder deleted", Kind: "file", Script: "rm -r $TWILL_CNI_BIN_DIR $TWILL_SUBNET_FILE"},
+		// Emptied in place, the folder could be filled again before rm removes it.
+		{Name: "plugin's folder deleted", Kind: "file", Script: "mv $TWILL_CNI_BIN_DIR $TWILL_CNI_BIN_DIR.gone; rm -r $TWILL_CNI_BIN_DIR.gone $TWILL_SUBNET_FILE"},
 	}, func(d Damage) bool {
 		return d.Engine != "" && d.Engine != engine || d.Backends != nil && !slices.Contains(d.Backends, backend)
 	})
