@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -75,7 +76,7 @@ func ConntrackInsertFailures() (total uint64, err error) {
 func attributes(message []byte, header int) map[uint16][]byte {
 	body := message[min(header, len(message)):]
 	// What cannot be read is missing. The library panics on a last attribute without its padding.
-	list, _ := nl.ParseRouteAttr(body[:len(body)&^(unix.NLA_ALIGNTO-1)])
+	list, _ := nl.ParseRouteAttr(append(slices.Clip(body), make([]byte, -len(body)&(unix.NLA_ALIGNTO-1))...))
 	values := map[uint16][]byte{}
 	for _, a := range list {
 		values[a.Attr.Type&nl.NLA_TYPE_MASK] = a.Value

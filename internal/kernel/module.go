@@ -14,7 +14,7 @@ import (
 // be changed until a reboot. So no request may be the first to need such a module.
 func LoadModule(name string) error {
 	requestModule(name)
-	if _, err := os.Stat("/sys/module/" + name); err == nil {
+	if state, _ := os.ReadFile("/sys/module/" + name + "/initstate"); string(state) == "live\n" {
 		return nil
 	}
 	if _, err := RunProgram("modprobe", name); err != nil {

@@ -67,6 +67,7 @@ type Cluster struct {
 
 // New makes a cluster that has etcd and a network config, but no node.
 func New(ctx context.Context, o Options) (c *Cluster, err error) {
+	requestBridgeNetfilter()
 	c = &Cluster{Options: o}
 	if c.dir, err = os.MkdirTemp(Scratch, ""); err != nil {
 		return nil, err

@@ -22,7 +22,7 @@ host:
   legacyIptables: true
   # The udp backend needs it, and so does wireguard on a kernel without its own.
   tun: true
-  # Lets twill load kernel modules. Turn it off where each node loads br_netfilter at boot.
+  # Lets twill load kernel modules. Turn it off where each node loads br_netfilter at boot, and ip_vs_lblc or ip_vs_lblcr if you use them.
   modules: true
   # Lets twill load the fast path. Backend.FastPath in the network above implies it.
   bpf: false

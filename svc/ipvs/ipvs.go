@@ -135,6 +135,9 @@ func (e *Engine) Shortfall(r *svc.Route) error {
 		return fmt.Errorf("another program has an IPVS service at %s, which is left alone; remove it there", r.Frontend)
 	}
 	if used := e.scheduler(r); r.Scheduler != svc.DefaultScheduler && r.Scheduler != used {
+		if e.lacking[r.Scheduler] {
+			return fmt.Errorf("this kernel's IPVS has no scheduler %s, so %s is used; on the host, run `modprobe ip_vs_%[1]s`, and restart the daemon", r.Scheduler, used)
+		}
 		return fmt.Errorf("this kernel's IPVS has no scheduler %s, so %s is used", r.Scheduler, used)
 	}
 	if t := exceptions(r); len(t.Inside)+len(t.Targets) > 0 && !t.Hash && r.Scheduler != svc.DefaultScheduler {
