@@ -16,6 +16,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/etcdserver"
+	"twill/internal/firewall"
 	"twill/internal/kernel"
 	"twill/internal/store"
 	"twill/subnet"
@@ -67,7 +68,9 @@ type Cluster struct {
 
 // New makes a cluster that has etcd and a network config, but no node.
 func New(ctx context.Context, o Options) (c *Cluster, err error) {
-	requestBridgeNetfilter()
+	if _, err := kernel.BridgeNetfilter(true).Get(); err != nil && Rootless() {
+		firewall.RequestBridgeNetfilter()
+	}
 	c = &Cluster{Options: o}
 	if c.dir, err = os.MkdirTemp(Scratch, ""); err != nil {
 		return nil, err

@@ -1,4 +1,4 @@
-package lab
+package firewall
 
 import (
 	"github.com/google/nftables"
@@ -6,17 +6,13 @@ import (
 	"github.com/google/nftables/xt"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
 	"twill/internal/netns"
 )
 
-// requestBridgeNetfilter has the kernel load br_netfilter for an ordinary user, which it does when it
-// checks a rule with iptables' physdev match. That is safe only in a namespace without links, whose
-// nftables lock nothing else wants: see kernel.LoadModule. If it fails, the daemons say what to run.
-func requestBridgeNetfilter() {
-	if _, err := kernel.BridgeNetfilter(true).Get(); err == nil || !Rootless() {
-		return
-	}
+// RequestBridgeNetfilter has the kernel load br_netfilter for the root of a user namespace, which it
+// does when it checks a rule with iptables' physdev match. That is safe only in a new namespace, whose
+// nftables lock nothing else wants: see kernel.LoadModule. If it fails, the daemon says what to run.
+func RequestBridgeNetfilter() {
 	ns, err := netns.New()
 	if err != nil {
 		return
@@ -32,6 +28,6 @@ func requestBridgeNetfilter() {
 	info[bitmask] = bridged
 	table := conn.AddTable(&nftables.Table{Name: "probe", Family: nftables.TableFamilyIPv4})
 	chain := conn.AddChain(&nftables.Chain{Name: "probe", Table: table})
-	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{&expr.Match{Name: "physdev", Info: &info}}})
+	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: clause{&expr.Match{Name: "physdev", Info: &info}}})
 	_ = conn.Flush()
 }
