@@ -60,6 +60,8 @@ chaos: build ## Harm five nodes at random for TWILL_CHAOS_TIME (30m), from TWILL
 fuzz: build ## Fuzz each parser for FUZZTIME (10s)
 	@tests/run fuzz
 
+# The linter's cache holds paths, and gives one checkout another's findings, so each has its own.
+lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/.cache/lint
 lint: ## Run golangci-lint and go vet
 	golangci-lint run ./...
 	cd packaging && golangci-lint run ./...
@@ -70,4 +72,4 @@ bench: build ## Measure backends and services; set FLANNELD and FLANNEL_CNI to c
 	@tests/run bench
 
 clean: ## Remove what was built
-	rm -rf bin dist
+	rm -rf bin dist .cache
