@@ -2,12 +2,10 @@ package ipvs_test
 
 import (
 	"fmt"
-	"net/netip"
 	"testing"
 	"time"
 
 	"twill/internal/bridge"
-	"twill/internal/firewall"
 	"twill/internal/lab/labtest"
 	"twill/internal/svctest"
 	"twill/svc"
@@ -28,7 +26,6 @@ func countCalls(t testing.TB, services, many int) (report string) {
 	}
 	set(svctest.Numbered(services, many))
 	table.Changes()
-	marks, _ := firewall.MarksIn(firewall.DefaultMarkMask)
 
 	labtest.Check(t, labtest.Namespace(t).Do(func() error {
 		_, err := bridge.Ensure(node.Subnets, 1400, nil)
@@ -46,12 +43,7 @@ func countCalls(t testing.TB, services, many int) (report string) {
 			calls.Reads, calls.Writes = 0, 0
 		}
 		for _, name := range []string{"cold start", "restart"} {
-			f, err := firewall.New(firewall.Config{Networks: []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}, Subnets: node.Subnets, Marks: marks})
-			labtest.Check(t, err)
-			defer f.Close()
-			engine, err = ipvs.New(f, ipvs.Config{StateDir: dir, Subnets: node.Subnets, Marks: marks})
-			labtest.Check(t, err)
-			defer engine.Close()
+			engine = newEngine(t, node, dir)
 			calls = engine.CountCalls()
 			step(name, engine.Sync(table.Routes()))
 		}

@@ -40,3 +40,19 @@ func (c *Calls) UpdateDestination(s *ipvs.Service, d *ipvs.Destination) error {
 func (c *Calls) DelDestination(s *ipvs.Service, d *ipvs.Destination) error {
 	return c.write().DelDestination(s, d)
 }
+
+// misnaming asks the real kernel for a scheduler that it cannot have, in place of one that it has.
+type misnaming struct {
+	api
+	scheduler string
+}
+
+// HideScheduler makes the kernel refuse new services with that scheduler.
+func (e *Engine) HideScheduler(name string) { e.kernel = misnaming{e.kernel, name} }
+
+func (m misnaming) NewService(s *ipvs.Service) error {
+	if s.SchedName == m.scheduler {
+		s.SchedName = "absent"
+	}
+	return m.api.NewService(s)
+}

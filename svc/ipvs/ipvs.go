@@ -135,10 +135,11 @@ func (e *Engine) Shortfall(r *svc.Route) error {
 		return fmt.Errorf("another program has an IPVS service at %s, which is left alone; remove it there", r.Frontend)
 	}
 	if used := e.scheduler(r); r.Scheduler != svc.DefaultScheduler && r.Scheduler != used {
+		err := fmt.Errorf("this kernel's IPVS has no scheduler %s, so %s is used", r.Scheduler, used)
 		if e.lacking[r.Scheduler] {
-			return fmt.Errorf("this kernel's IPVS has no scheduler %s, so %s is used; on the host, run `modprobe ip_vs_%[1]s`, and restart the daemon", r.Scheduler, used)
+			err = fmt.Errorf("%w; on the host, run `modprobe ip_vs_%s`, and restart the daemon", err, r.Scheduler)
 		}
-		return fmt.Errorf("this kernel's IPVS has no scheduler %s, so %s is used", r.Scheduler, used)
+		return err
 	}
 	if t := exceptions(r); len(t.Inside)+len(t.Targets) > 0 && !t.Hash && r.Scheduler != svc.DefaultScheduler {
 		return fmt.Errorf("at %s, the node and its pods are spread at random by weight, not by %s", r.Frontend, r.Scheduler)

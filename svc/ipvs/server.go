@@ -176,14 +176,17 @@ func (e *Engine) ensureServer(r *svc.Route) (*server, error) {
 	} else if s.settings == want {
 		return s, nil
 	}
-	scheduler, err := e.scheduler(r), error(unix.ENOENT)
-	if safeToName(scheduler) {
-		err = write(toService(r.Frontend, want))
-	}
-	switch {
-	case errors.Is(err, unix.ENOENT) && scheduler != svc.RoundRobin:
+	scheduler := e.scheduler(r)
+	fallBack := func() (*server, error) {
 		e.lacking[scheduler] = true
 		return e.ensureServer(r)
+	}
+	if !safeToName(scheduler) {
+		return fallBack()
+	}
+	switch err := write(toService(r.Frontend, want)); {
+	case errors.Is(err, unix.ENOENT) && scheduler != svc.RoundRobin:
+		return fallBack()
 	case errors.Is(err, unix.EEXIST):
 		e.foreign[r.Frontend] = true
 		e.journal.remove(r.Frontend)

@@ -1,15 +1,16 @@
-// Package modules tests the loading of kernel modules. It proves most on a kernel that has just
-// booted, so the virtual machine runs it first.
+// Package modules tests the loading of kernel modules. It needs a kernel that has just booted.
 package modules
 
 import (
 	"errors"
+	"os"
 	"os/exec"
 	"testing"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
@@ -23,6 +24,13 @@ func TestMain(m *testing.M) { labtest.Main(m) }
 // for a dying namespace that wants the same lock. No link can then be changed until a reboot.
 func TestModulesLoadWhileNamespacesDie(t *testing.T) {
 	labtest.NeedEngine(t, "ipvs")
+	for _, module := range []string{"br_netfilter", "ip_vs_lblc", "ip_vs_lblcr"} {
+		if _, err := os.Stat("/sys/module/" + module); err == nil {
+			labtest.Skip(t, labtest.Modules, module+" is loaded already")
+		}
+	}
+	// A container has no modprobe. The kernel runs its own outside the sandbox.
+	labtest.Check(t, unix.Mount(os.DevNull, labtest.Tool(t, "modprobe"), "", unix.MS_BIND, ""))
 	ipvsadm := labtest.Tool(t, "ipvsadm")
 	b := labtest.Empty(t, labtest.On("ipvs", lab.IPv4))
 	n := b.Machine(t)
