@@ -36,11 +36,13 @@ func (s *session) keepFiles(ctx context.Context) {
 		list     []byte
 		stamps   statefile.Stamps
 		nextLook time.Time
+		// proven says that the files have been compared since they were stamped.
+		proven bool
 	)
 	write := func() (err error) {
 		if list, err = s.writeFiles(ctx); err == nil {
 			s.health.set(partRuntimes, s.serveRuntimes(list))
-			stamps = s.stampFiles()
+			stamps, proven = s.stampFiles(), false
 		}
 		return err
 	}
@@ -66,6 +68,12 @@ func (s *session) keepFiles(ctx context.Context) {
 				}
 			}
 			s.health.changed.Lower()
+		case !proven:
+			// A file that was harmed between its write and its stamp looks unchanged, until it is put right here.
+			_, err := s.writeFiles(ctx)
+			s.health.set(partLostFiles, err)
+			s.health.changed.Lower()
+			proven, nextLook = err == nil, time.Time{}
 		case time.Now().After(nextLook):
 			// A runtime may have been installed since.
 			s.health.set(partRuntimes, s.serveRuntimes(list))
@@ -88,8 +96,9 @@ func (s *session) keepFiles(ctx context.Context) {
 // stampFiles leaves out a runtime's file that could not be written, which is reported as such.
 func (s *session) stampFiles() statefile.Stamps {
 	p := s.config.Paths
-	paths := slices.Concat([]string{p.SubnetFile, p.PluginBinary(), p.Conflist(), loopbackPlugin(p), p.ResolvConf()}, s.state.get().Files)
-	return statefile.Stamp(slices.DeleteFunc(paths, func(path string) bool { return !statefile.Exists(path) || isOthersLoopback(path) })...)
+	optional := slices.DeleteFunc(append([]string{loopbackPlugin(p), p.ResolvConf()}, s.state.get().Files...),
+		func(path string) bool { return !statefile.Exists(path) || isOthersLoopback(path) })
+	return statefile.Stamp(append(optional, p.SubnetFile, p.PluginBinary(), p.Conflist())...)
 }
 
 // writeFiles returns the network list that it wrote.
