@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 
+	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/statefile"
 )
@@ -51,6 +52,9 @@ func (b *Bed) Flanneld(t testing.TB, n *lab.Node) *exec.Cmd {
 	flanneld, p := exec.Command(Peer(t, "FLANNELD"), b.FlannelArgs(n)...), n.Paths
 	flanneld.Env = append(os.Environ(), "NODE_NAME="+n.Name, "WIREGUARD_KEY_FILE="+p.FlannelKey())
 	Tool(t, "iptables")
+	if _, err := kernel.BridgeNetfilter(true).Get(); err != nil {
+		Check(t, kernel.LoadModule("br_netfilter")) // Flanneld exits without it.
+	}
 	InstallFlannel(t, p.CNIBinDir)
 	_, err := statefile.Write(p.Conflist(), fmt.Appendf(nil, `{"name":"cbr0","cniVersion":"0.3.1","plugins":[{"type":"flannel","subnetFile":%q,"dataDir":%q,
 		"ipam":{"dataDir":%q},"delegate":{"hairpinMode":true,"isDefaultGateway":true}},{"type":"portmap","capabilities":{"portMappings":true}}]}`,
