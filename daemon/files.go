@@ -81,7 +81,8 @@ func (s *session) keepFiles(ctx context.Context) {
 			maps.Copy(all, stamps)
 			stamps = all
 			nextLook = time.Now().Add(resyncInterval / 4)
-		default:
+		}
+		if stamps != nil && !s.repairs.Holds(repair.File) {
 			s.state.keep(s.health, s.repairs.Repaired)
 		}
 		select {

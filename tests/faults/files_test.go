@@ -18,6 +18,22 @@ if rm "$0.armed" 2>/dev/null; then %s; fi
 echo '{"cniVersion":"1.0.0","supportedVersions":["1.0.0"]}'
 `
 
+func TestAFileThatCannotBeRepairedHoldsUpNoOther(t *testing.T) {
+	s := once(t)
+	p := s.A.Paths
+	plugin, identity := filepath.Join(p.CNIBinDir, "saboteur"), filepath.Join(p.StateDir, "identity.json")
+	s.A.Flags = append(s.A.Flags, "--cni-chain", `{"type":"saboteur"}`)
+	labtest.Check(t, errors.Join(s.A.Stop(), os.WriteFile(plugin, fmt.Appendf(nil, saboteur, "", ":"), 0o755)))
+	labtest.Start(t, s.A)
+	labtest.Check(t, errors.Join(os.Remove(plugin), os.Remove(p.Conflist())))
+	labtest.Problem(t, s.A, `the chained plugin "saboteur"`)
+	labtest.Check(t, os.Remove(identity))
+	labtest.Eventually(t, func() error {
+		_, err := os.Stat(identity)
+		return err
+	})
+}
+
 func TestAFileThatIsHarmedDuringARepair(t *testing.T) {
 	s := once(t)
 	p := s.A.Paths
