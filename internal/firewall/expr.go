@@ -43,8 +43,12 @@ func conntrack(kind nftables.SetDatatype, key expr.CtKey) field {
 	return field{kind, func(r uint32) clause { return clause{&expr.Ct{Key: key, Register: r}} }}
 }
 
+// dnatStatus is the bit of a connection's status that says that its destination is translated.
+const dnatStatus = 1 << 5
+
 func protocol() field { return meta(nftables.TypeInetProto, expr.MetaKeyL4PROTO) }
 func mark() field     { return meta(nftables.TypeMark, expr.MetaKeyMARK) }
+func sport() field    { return payload(nftables.TypeInetService, expr.PayloadBaseTransportHeader, 0) }
 func dport() field    { return payload(nftables.TypeInetService, expr.PayloadBaseTransportHeader, 2) }
 
 // A family is one address family's share of the node, and where its header keeps addresses.
@@ -162,6 +166,11 @@ func isLocal(source bool, op expr.CmpOp) clause {
 func member(s *set, fields ...field) clause {
 	c, _ := load(firstRegister, fields...)
 	return append(c, &expr.Lookup{SourceRegister: firstRegister, SetName: s.name})
+}
+
+func nonMember(s *set, fields ...field) clause {
+	c, _ := load(firstRegister, fields...)
+	return append(c, &expr.Lookup{SourceRegister: firstRegister, SetName: s.name, Invert: true})
 }
 
 // mapped is the value that a map has for the fields. It must be the first of a concatenation.

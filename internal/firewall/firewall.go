@@ -37,6 +37,12 @@ const (
 	priorityCount    = 1000 // input and postrouting: only what gets that far
 )
 
+// Where the kernel's IPVS translates replies.
+const (
+	priorityIPVSReply          = 98 // input
+	priorityIPVSForwardedReply = 100
+)
+
 // sharedTable is the name of the table that all engines share, and the start of every other's.
 const sharedTable = "twill"
 

@@ -44,6 +44,7 @@ func (f *Firewall) AddIPVS(serves func(*svc.Route) bool, exceptions func(*svc.Ro
 			}
 		})
 	}
+	f.hideDirectReplies(t)
 	f.tables = append(f.tables, t)
 }
 

@@ -195,7 +195,6 @@ func (m *machine) meta(key expr.MetaKey) []byte {
 }
 
 func (p Packet) conntrack(e *expr.Ct) []byte {
-	const dnatStatus = 1 << 5
 	switch {
 	case e.Key == expr.CtKeySTATE:
 		return hostOrder(p.states() & (expr.CtStateBitNEW | expr.CtStateBitESTABLISHED))

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"syscall"
 	"time"
 
 	"twill/svc"
@@ -118,6 +119,9 @@ func (h *Host) DialFrom(from netip.AddrPort, to svc.Frontend, patience time.Dura
 	c := &Conn{protocol: to.Protocol, patience: patience}
 	err := h.Do(func() (err error) {
 		dialer := net.Dialer{Timeout: patience, LocalAddr: net.TCPAddrFromAddrPort(from), KeepAlive: -1}
+		if from.Port() != 0 {
+			dialer.Control = sharePort
+		}
 		switch to.Protocol {
 		case svc.SCTP:
 			c.Conn, err = dialSCTP(to.Addr, patience)
@@ -145,6 +149,12 @@ func (h *Host) DialFrom(from netip.AddrPort, to svc.Frontend, patience time.Dura
 		c.answer = parseAnswer(line)
 	}
 	return c, nil
+}
+
+// sharePort lets connections to different places have one source port, as those do whose port the kernel picks.
+func sharePort(_, _ string, c syscall.RawConn) (err error) {
+	failed := c.Control(func(fd uintptr) { err = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) })
+	return errors.Join(failed, err)
 }
 
 func parseAnswer(line string) (a Answer) {

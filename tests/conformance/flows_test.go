@@ -12,7 +12,7 @@ import (
 	"twill/svc"
 )
 
-// A flow is one UDP socket that keeps sending.
+// A flow is one socket that keeps sending.
 type flow struct {
 	*trial
 	conn *lab.Conn
@@ -20,8 +20,14 @@ type flow struct {
 
 func (c *trial) flow(from *lab.Host, to svc.Frontend) flow {
 	c.Helper()
-	conn, err := c.dial(from, to, labtest.Glance())
+	return c.flowFrom(from, freshSource(), to)
+}
+
+func (c *trial) flowFrom(from *lab.Host, source netip.AddrPort, to svc.Frontend) flow {
+	c.Helper()
+	conn, err := from.DialFrom(source, to, labtest.Patience())
 	labtest.Check(c, err)
+	conn.SetPatience(labtest.Glance())
 	c.Cleanup(func() { _ = conn.Close() })
 	return flow{c, conn}
 }
@@ -132,6 +138,21 @@ var flowCases = []testCase{
 			labtest.Check(c, err)
 		}
 		c.reaches(c.a1, c.clusterIP(s), c.b1)
+	}},
+	{"one source port reaches a pod through its service and directly", both, func(c *trial) {
+		for _, endpoint := range []*lab.Host{c.a2, c.b1} {
+			s := c.apply(c.service(endpoint))
+			for _, client := range []*lab.Host{c.a1, c.A} {
+				through := c.flowFrom(client, freshSource(), c.clusterIP(s))
+				through.stays(endpoint)
+				direct := c.flowFrom(client, netip.MustParseAddrPort(through.conn.LocalAddr().String()), c.at(endpoint.Addr(c.family), labtest.EchoPort))
+				direct.stays(endpoint)
+				// For the node itself, the kernel picks a socket before the reply is translated, and may keep to it.
+				if client != c.A {
+					through.stays(endpoint)
+				}
+			}
+		}
 	}},
 	{"35 a segment outside the window", tcpOnly, func(c *trial) {
 		s := c.apply(c.service(c.b1))

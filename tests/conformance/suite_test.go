@@ -169,10 +169,14 @@ func (c *trial) nodePort(s *svc.Service, node *lab.Host) svc.Frontend {
 // sourcePorts keeps a UDP request from joining the flow of an earlier one.
 var sourcePorts atomic.Uint32
 
+func freshSource() netip.AddrPort {
+	return netip.AddrPortFrom(netip.IPv6Unspecified(), uint16(11000+sourcePorts.Add(1)%19000))
+}
+
 func (c *trial) dial(from *lab.Host, to svc.Frontend, patience time.Duration) (*lab.Conn, error) {
 	var source netip.AddrPort
 	if to.Protocol == svc.UDP {
-		source = netip.AddrPortFrom(netip.IPv6Unspecified(), uint16(11000+sourcePorts.Add(1)%19000))
+		source = freshSource()
 	}
 	return from.DialFrom(source, to, patience)
 }

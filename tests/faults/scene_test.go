@@ -130,10 +130,7 @@ func (s *scene) awaitWell(n *lab.Node) (status lab.Status) {
 
 // steady keeps a1 asking b1 with datagrams, which nothing sends again, until the returned function is called.
 func (s *scene) steady() (stop func()) {
-	// On the service's target port, IPVS would take the direct answer to a reused source port for its own.
-	const direct = labtest.EchoPort + 1
-	labtest.Serve(s, s.b1, direct)
-	load := labtest.StartLoad(s.a1, []svc.Frontend{web(svc.UDP, s.far), lab.At(svc.UDP, s.b1.Addrs[0], direct)}, 100/labtest.Slowdown(), 50)
+	load := labtest.StartLoad(s.a1, []svc.Frontend{web(svc.UDP, s.far), echo(svc.UDP, s.b1)}, 100/labtest.Slowdown(), 50)
 	s.Cleanup(func() { load.Stop(s, 1<<62) })
 	return func() {
 		s.Helper()

@@ -1,0 +1,59 @@
+package firewall
+
+import (
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+
+	"twill/svc"
+)
+
+// hideDirectReplies keeps IPVS away from the replies of connections that were made straight to a pod.
+//
+// IPVS knows a reply by its addresses and ports alone. Once a client has reached a pod through a
+// service, IPVS would give the service's address to all that the pod sends to that client's port, and
+// a direct connection from the same port would hang. No rule can skip IPVS's hook, so the source port is
+// 0 while the packet crosses it. Conntrack then gives the port back, and the checksum holds again.
+func (f *Firewall) hideDirectReplies(t *table) {
+	t.chain("hide", "show")
+	for _, at := range []struct {
+		name string
+		hook *nftables.ChainHook
+		ipvs nftables.ChainPriority
+	}{{"forward", nftables.ChainHookForward, priorityIPVSForwardedReply}, {"input", nftables.ChainHookInput, priorityIPVSReply}} {
+		t.hook("hide-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs-1)
+		t.hook("show-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs+1)
+		for _, family := range f.families {
+			// A node port answers on the bridge's address too. NAT puts the source of its own replies right.
+			t.rule("hide-"+at.name, "the reply to a direct connection", isReply(), family.only(), within(family.originalDaddr, family.network),
+				notDNAT(), nonMember(t.sets["virtual"+family.suffix], family.original()...), jump("hide"))
+		}
+		t.rule("show-"+at.name, "it has passed IPVS", isReply(), equal(sport(), 0, 0), jump("show"))
+	}
+	for _, p := range []svc.Protocol{svc.TCP, svc.UDP, svc.SCTP} {
+		t.rule("hide", "IPVS must not take it for a service's", equal(protocol(), p.Number()), setSourcePort(constant(nftables.TypeInetService, []byte{0, 0})))
+		t.rule("show", "give its port back", equal(protocol(), p.Number()), setSourcePort(replyPort()))
+	}
+}
+
+// ctReply is conntrack's number for the direction of replies.
+const ctReply = 1
+
+func isReply() clause { return equal(conntrack(nftables.TypeCTDir, expr.CtKeyDIRECTION), ctReply) }
+
+func notDNAT() clause {
+	return equal(masked(conntrack(nftables.TypeCTStatus, expr.CtKeySTATUS), hostOrder(dnatStatus), hostOrder(0)), hostOrder(0)...)
+}
+
+// replyPort is the port from which the connection's replies come.
+func replyPort() field {
+	return field{nftables.TypeInetService, func(r uint32) clause {
+		return clause{&expr.Ct{Key: expr.CtKeyPROTOSRC, Direction: ctReply, Register: r}}
+	}}
+}
+
+// setSourcePort leaves the checksum as it is.
+func setSourcePort(port field) clause {
+	return append(port.load(firstRegister), &expr.Payload{
+		OperationType: expr.PayloadWrite, SourceRegister: firstRegister, Base: expr.PayloadBaseTransportHeader, Len: port.kind.Bytes,
+	})
+}
