@@ -178,7 +178,6 @@ func (s *state) saveLocked(h *health) {
 	if s.stamps = nil; err == nil {
 		s.stamps = statefile.Stamp(path, identity.Path(s.dir))
 	} else if errors.Is(err, unix.ENOSPC) {
-		// The error names a temporary file, and so would be news at every try.
 		err = fmt.Errorf("save the node's state in %s: %w; make room there", s.dir, unix.ENOSPC)
 	}
 	h.set(partState, err)

@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 )
 
 // ErrNewer reports data in a format that a later release wrote. It must be left as it is.
@@ -109,16 +110,24 @@ func replace(path string, content io.Reader, mode fs.FileMode, sync func(*os.Fil
 	// Runtimes pick CNI files by extension, so the temporary name must not end like the real one.
 	f, err := os.CreateTemp(dir, "."+filepath.Base(path)+".*.tmp")
 	if err != nil {
-		return err
+		return withoutName(err)
 	}
 	_, err = io.Copy(f, content)
 	if err = errors.Join(err, f.Chmod(mode), sync(f), f.Close()); err == nil {
 		err = os.Rename(f.Name(), path)
 	}
 	if err != nil {
-		return errors.Join(err, os.Remove(f.Name()))
+		return withoutName(errors.Join(err, os.Remove(f.Name())))
 	}
 	return syncDir(dir, sync)
+}
+
+// withoutName drops a temporary file's random name, which would make one failure look new at each try.
+func withoutName(err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return errno
+	}
+	return err
 }
 
 func syncDir(dir string, sync func(*os.File) error) error {

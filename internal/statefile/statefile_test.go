@@ -64,3 +64,13 @@ func TestDecodeRefusesDataWithoutAVersion(t *testing.T) {
 		}
 	}
 }
+
+// The daemon logs a problem, and looks again, whenever its words change.
+func TestAFailureReadsTheSameAtEachTry(t *testing.T) {
+	folder := t.TempDir()
+	_, first := Write(folder, []byte("a"), 0o600)
+	_, second := Write(folder, []byte("a"), 0o600)
+	if first == nil || second == nil || first.Error() != second.Error() {
+		t.Errorf("got %v, and then %v", first, second)
+	}
+}
