@@ -23,9 +23,7 @@ func (f *Firewall) hideDirectReplies(t *table) {
 		t.hook("hide-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs-1)
 		t.hook("show-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs+1)
 		for _, family := range f.families {
-			// A node port answers on the bridge's address too. NAT puts the source of its own replies right.
-			t.rule("hide-"+at.name, "the reply to a direct connection", isReply(), family.only(), within(family.originalDaddr, family.network),
-				notDNAT(), nonMember(t.sets["virtual"+family.suffix], family.original()...), jump("hide"))
+			t.rule("hide-"+at.name, "the reply to a direct connection", directReply(family, t.sets["virtual"+family.suffix]), jump("hide"))
 		}
 		t.rule("show-"+at.name, "it has passed IPVS", isReply(), equal(sport(), 0, 0), jump("show"))
 	}
@@ -33,6 +31,18 @@ func (f *Firewall) hideDirectReplies(t *table) {
 		t.rule("hide", "IPVS must not take it for a service's", equal(protocol(), p.Number()), setSourcePort(constant(nftables.TypeInetService, []byte{0, 0})))
 		t.rule("show", "give its port back", equal(protocol(), p.Number()), setSourcePort(replyPort()))
 	}
+}
+
+func directReply(f family, virtual *set) clause {
+	// The subnet's first two addresses are the node's, where any program may have a virtual server.
+	own := leading(f.originalDaddr, f.subnet.Addr().BitLen()-1)
+	return joined([]clause{
+		isReply(), f.only(), within(f.originalDaddr, f.network), compare(own, expr.CmpOpNeq, f.subnet.Addr().AsSlice()),
+		notDNAT(), // NAT puts the source of its own replies right.
+		nonMember(virtual, f.original()...),
+		// Where conntrack has picked a connection up from the endpoint's side, its replies are the client's packets.
+		nonMember(virtual, f.frontend()...),
+	})
 }
 
 // ctReply is conntrack's number for the direction of replies.

@@ -3,13 +3,18 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
+	"twill/subnet"
 	"twill/svc"
 	"twill/svc/ipvs"
 )
@@ -141,6 +146,11 @@ func TestForeignIPVSServicesAreLeftAlone(t *testing.T) {
 	d.service.ExternalIPs = []netip.Addr{netip.MustParseAddr("203.0.113.1")}
 	d.Apply(t, d.service)
 	labtest.Problem(t, node, "another program has an IPVS service at 203.0.113.1:80/tcp")
+	onBridge := lab.At(svc.TCP, subnet.Gateway(labtest.Ready(t, node).Subnets[0]), 80)
+	labtest.Sh(t, node.Host, fmt.Sprint("ipvsadm -A -t ", onBridge.Addr))
+	labtest.Sh(t, node.Host, fmt.Sprintf("ipvsadm -a -t %s -r %s:%d -m", onBridge.Addr, d.server.Addrs[0], labtest.EchoPort))
+	labtest.Reach(t, d.client.Host, onBridge)
+	labtest.Sh(t, node.Host, fmt.Sprint("ipvsadm -D -t ", onBridge.Addr))
 	if addrs := labtest.Sh(t, node.Host, "ip address"); strings.Contains(addrs, "10.96.") || strings.Contains(addrs, "203.0.113") {
 		t.Errorf("a service's address is bound:\n%s", addrs)
 	}
@@ -148,6 +158,42 @@ func TestForeignIPVSServicesAreLeftAlone(t *testing.T) {
 	labtest.Twill(t, node, "reset", "--force")
 	if left := labtest.Sh(t, node.Host, "ipvsadm -Sn"); left != "-A -t 203.0.113.1:80 -s lc\n" {
 		t.Errorf("after a reset IPVS has:\n%s", left)
+	}
+}
+
+// IPVS remembers an idle flow for longer than conntrack, which then takes the next sender for the client.
+func TestAnIPVSFlowThatItsEndpointResumes(t *testing.T) {
+	labtest.NeedEngine(t, "ipvs")
+	d := newDuo(t, labtest.On("ipvs", lab.IPv4))
+	d.works(t)
+	const port = labtest.EchoPort + 1
+	var endpoint *net.UDPConn
+	labtest.Check(t, d.server.Do(func() (err error) {
+		endpoint, err = net.ListenUDP("udp4", &net.UDPAddr{Port: port})
+		return err
+	}))
+	defer endpoint.Close()
+	s := labtest.Web("slow", d.server.Host)
+	s.Ports = []svc.Port{{Protocol: svc.UDP, Port: 80, TargetPort: port}}
+	client := labtest.Dial(t, d.client.Host, lab.At(svc.UDP, d.Apply(t, s).ClusterIPs[0], 80))
+	deadline, buffer := time.Now().Add(labtest.Patience()), []byte{0}
+	labtest.Check(t, errors.Join(endpoint.SetDeadline(deadline), client.SetDeadline(deadline)))
+	send := func() netip.AddrPort {
+		_, err := client.Write(buffer)
+		labtest.Check(t, err)
+		_, from, err := endpoint.ReadFromUDPAddrPort(buffer)
+		labtest.Check(t, err)
+		return from
+	}
+
+	first := send()
+	labtest.Check(t, d.Nodes[0].Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }))
+	_, err := endpoint.WriteToUDPAddrPort(buffer, first)
+	labtest.Check(t, err)
+	_, err = client.Read(buffer)
+	labtest.Check(t, err)
+	if then := send(); then != first {
+		t.Errorf("the client was %s, and is now %s", first, then)
 	}
 }
 
