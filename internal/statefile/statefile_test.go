@@ -68,9 +68,14 @@ func TestDecodeRefusesDataWithoutAVersion(t *testing.T) {
 // The daemon logs a problem, and looks again, whenever its words change.
 func TestAFailureReadsTheSameAtEachTry(t *testing.T) {
 	folder := t.TempDir()
-	_, first := Write(folder, []byte("a"), 0o600)
-	_, second := Write(folder, []byte("a"), 0o600)
-	if first == nil || second == nil || first.Error() != second.Error() {
-		t.Errorf("got %v, and then %v", first, second)
+	for step, path := range map[string]string{
+		"rename": folder,
+		"create": filepath.Join(folder, strings.Repeat("n", 250)), // The temporary name is too long.
+	} {
+		_, first := Write(path, []byte("a"), 0o600)
+		_, second := Write(path, []byte("a"), 0o600)
+		if first == nil || second == nil || first.Error() != second.Error() {
+			t.Errorf("%s: got %v, and then %v", step, first, second)
+		}
 	}
 }

@@ -154,6 +154,13 @@ var flowCases = []testCase{
 			}
 		}
 	}},
+	{"one source port reaches a pod directly and then through its service", both, func(c *trial) {
+		s := c.apply(c.service(c.b1))
+		direct := c.flowFrom(c.a1, freshSource(), c.at(c.b1.Addr(c.family), labtest.EchoPort))
+		direct.stays(c.b1)
+		c.flowFrom(c.a1, netip.MustParseAddrPort(direct.conn.LocalAddr().String()), c.clusterIP(s)).stays(c.b1)
+		direct.stays(c.b1)
+	}},
 	{"35 a segment outside the window", tcpOnly, func(c *trial) {
 		s := c.apply(c.service(c.b1))
 		// A pod of its own, so that the capture holds this case's packets alone.
