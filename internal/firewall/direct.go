@@ -13,6 +13,9 @@ import (
 // service, IPVS would give the service's address to all that the pod sends to that client's port, and
 // a direct connection from the same port would hang. No rule can skip IPVS's hook, so the source port is
 // 0 while the packet crosses it. Conntrack then gives the port back, and the checksum holds again.
+//
+// On input, the port comes back at the very priority where IPVS takes requests, and the hook that was
+// registered last runs first. So a request to a virtual server must not be hidden.
 func (f *Firewall) hideDirectReplies(t *table) {
 	t.chain("hide", "show")
 	for _, at := range []struct {

@@ -162,6 +162,7 @@ func TestForeignIPVSServicesAreLeftAlone(t *testing.T) {
 }
 
 // IPVS remembers an idle flow for longer than conntrack, which then takes the next sender for the client.
+// The node starts without a service, so that IPVS's hook is newer than twill's chain of the same priority and runs first.
 func TestAnIPVSFlowThatItsEndpointResumes(t *testing.T) {
 	labtest.NeedEngine(t, "ipvs")
 	d := newDuo(t, labtest.On("ipvs", lab.IPv4))
