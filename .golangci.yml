@@ -36,8 +36,8 @@ linters:
             - {pkg: github.com/vishvananda, desc: models know no kernel}
             - {pkg: github.com/mdlayher, desc: models know no kernel}
             - {pkg: github.com/moby/ipvs, desc: models know no kernel}
-            - {pkg: twill/internal/kernel, desc: models know no kernel}
-            - {pkg: twill/internal/firewall, desc: models know no kernel}
+            - {pkg: twill/internal/linux, desc: models know no kernel}
+            - {pkg: twill/internal/netfilter, desc: models know no kernel}
         implementations:
           files: ["${base-path}/subnet/**", "${base-path}/backend/**", "${base-path}/svc/**", "${base-path}/plugin/**", "!$test"]
           list-mode: lax
@@ -48,9 +48,9 @@ linters:
             - {pkg: twill/svc/, desc: no implementation imports a sibling}
             - {pkg: twill/daemon, desc: imports point from the daemon to its parts}
         netfilter:
-          files: ["!**/internal/firewall/**", "!**/labtest/**", "!$test"]
+          files: ["!**/internal/netfilter/**", "!**/labtest/**", "!$test"]
           deny:
-            - {pkg: github.com/google/nftables, desc: internal/firewall alone opens nftables}
+            - {pkg: github.com/google/nftables, desc: internal/netfilter alone opens nftables}
   exclusions:
     presets: [std-error-handling]
 

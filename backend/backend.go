@@ -11,8 +11,8 @@ import (
 	"math"
 	"net/netip"
 
-	"twill/internal/layout"
-	"twill/internal/repair"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

@@ -17,9 +17,9 @@ import (
 
 	"twill/backend"
 	"twill/internal/diagnose"
-	"twill/internal/localapi"
-	"twill/internal/pods"
-	"twill/internal/statefile"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
+	"twill/internal/node/statefile"
 )
 
 // listen serves the local API and the health port, until the returned function is called.

@@ -9,11 +9,11 @@ import (
 	"time"
 
 	"twill/daemon/internal/routing"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/statefile"
-	"twill/internal/takeover"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
+	"twill/internal/provision/takeover"
 )
 
 // BackOptions says how HandBack works.

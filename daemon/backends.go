@@ -11,8 +11,8 @@ import (
 	"twill/backend/udp"
 	"twill/backend/vxlan"
 	"twill/backend/wireguard"
-	"twill/internal/kernel"
-	"twill/internal/layout"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
 	"twill/subnet"
 )
 

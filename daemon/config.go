@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"twill/daemon/internal/routing"
-	"twill/internal/firewall"
-	"twill/internal/kubeapi"
-	"twill/internal/layout"
-	"twill/internal/store"
+	"twill/internal/control/kubeapi"
+	"twill/internal/control/store"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
 	"twill/subnet/etcd"
 	"twill/subnet/kube"
 )

@@ -17,11 +17,11 @@ import (
 	"time"
 
 	"twill/daemon/internal/metrics"
-	"twill/internal/repair"
-	"twill/internal/retry"
-	"twill/internal/unwind"
-	"twill/internal/wake"
-	"twill/internal/watchdog"
+	"twill/internal/linux/watchdog"
+	"twill/internal/reconcile/repair"
+	"twill/internal/reconcile/retry"
+	"twill/internal/reconcile/unwind"
+	"twill/internal/reconcile/wake"
 	"twill/subnet"
 )
 

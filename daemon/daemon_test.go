@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"twill/backend"
-	"twill/internal/layout"
-	"twill/internal/statefile"
-	"twill/internal/store"
+	"twill/internal/control/store"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 )
 

@@ -9,10 +9,10 @@ import (
 
 	"twill/daemon/internal/routing"
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/statefile"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
+	"twill/internal/node/statefile"
 )
 
 // The setup is in the run folder, which a reboot empties as it does the kernel.

@@ -9,11 +9,11 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/bridge"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/pods"
-	"twill/internal/repair"
+	"twill/internal/linux/bridge"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

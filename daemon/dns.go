@@ -7,9 +7,9 @@ import (
 
 	"twill/daemon/internal/names"
 	"twill/daemon/internal/routing"
-	"twill/internal/localapi"
-	"twill/internal/retry"
-	"twill/internal/statefile"
+	"twill/internal/node/localapi"
+	"twill/internal/node/statefile"
+	"twill/internal/reconcile/retry"
 	"twill/subnet"
 )
 

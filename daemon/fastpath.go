@@ -2,7 +2,7 @@ package daemon
 
 import (
 	"twill/internal/fastpath"
-	"twill/internal/layout"
+	"twill/internal/node/layout"
 )
 
 // openFastPath returns what keeps the fast path on the node's links, and what ends it. A node that cannot

@@ -17,11 +17,11 @@ import (
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"twill/internal/layout"
-	"twill/internal/repair"
-	"twill/internal/statefile"
-	"twill/internal/unwind"
-	"twill/internal/watchdog"
+	"twill/internal/linux/watchdog"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
+	"twill/internal/reconcile/repair"
+	"twill/internal/reconcile/unwind"
 	"twill/subnet"
 )
 

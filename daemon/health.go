@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"twill/internal/localapi"
-	"twill/internal/wake"
+	"twill/internal/node/localapi"
+	"twill/internal/reconcile/wake"
 )
 
 // A part is something of the node that can be well or unwell.

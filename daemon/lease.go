@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"twill/internal/bridge"
-	"twill/internal/retry"
+	"twill/internal/linux/bridge"
+	"twill/internal/reconcile/retry"
 	"twill/subnet"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"twill/internal/localapi"
+	"twill/internal/node/localapi"
 )
 
 // These bound what a caller can cost the daemon. No request of ours has a body.

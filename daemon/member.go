@@ -8,10 +8,10 @@ import (
 	"sync"
 	"time"
 
-	"twill/internal/cluster"
-	"twill/internal/pki"
-	"twill/internal/server"
-	"twill/internal/unwind"
+	"twill/internal/control/cluster"
+	"twill/internal/control/pki"
+	"twill/internal/control/server"
+	"twill/internal/reconcile/unwind"
 )
 
 // adoptCredential makes a node that has joined twill's own servers use them, under the name that

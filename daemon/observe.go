@@ -10,14 +10,14 @@ import (
 
 	"twill/backend"
 	"twill/daemon/internal/metrics"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/pki"
-	"twill/internal/pods"
-	"twill/internal/probe"
-	"twill/internal/retry"
-	"twill/internal/unwind"
+	"twill/internal/control/pki"
+	"twill/internal/diagnose/probe"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
+	"twill/internal/reconcile/retry"
+	"twill/internal/reconcile/unwind"
 	"twill/subnet"
 )
 

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"twill/backend"
-	"twill/internal/repair"
-	"twill/internal/unwind"
+	"twill/internal/reconcile/repair"
+	"twill/internal/reconcile/unwind"
 	"twill/subnet"
 )
 
@@ -136,12 +136,13 @@ func (l *peerLoop) pass() {
 }
 
 // witness hears what a comparison writes. That is a repair, unless it is the first or follows a failure.
-func (s *session) witness(kind repair.Kind, name string) {
+func (s *session) witness(kind repair.Kind, name string) bool {
 	if s.repairing {
 		s.repairs.Repaired(kind, name)
 	} else {
 		s.config.Log.Info("set", "kind", kind, "object", name)
 	}
+	return true
 }
 
 func (s *session) syncNode() error {

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/peerdata"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/peerdata"
 	"twill/subnet"
 )
 

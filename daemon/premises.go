@@ -9,11 +9,11 @@ import (
 	"time"
 
 	"twill/daemon/internal/routing"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/retry"
-	"twill/internal/unwind"
-	"twill/internal/wake"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/retry"
+	"twill/internal/reconcile/unwind"
+	"twill/internal/reconcile/wake"
 	"twill/subnet"
 )
 

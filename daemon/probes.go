@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/net/netutil"
 
-	"twill/internal/localapi"
-	"twill/internal/retry"
+	"twill/internal/node/localapi"
+	"twill/internal/reconcile/retry"
 )
 
 // proxyGrace is how long services may go unprogrammed before balancers are told, as in kube-proxy.

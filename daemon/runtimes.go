@@ -7,9 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 
-	"twill/internal/layout"
-	"twill/internal/runtimes"
-	"twill/internal/statefile"
+	"twill/internal/node/layout"
+	"twill/internal/node/runtimes"
+	"twill/internal/node/statefile"
 )
 
 // serveRuntimes puts the plugin and the network also where each installed runtime looks. An

@@ -7,8 +7,8 @@ import (
 	"sync"
 
 	"twill/daemon/internal/endpoints"
-	"twill/internal/store"
-	"twill/internal/unwind"
+	"twill/internal/control/store"
+	"twill/internal/reconcile/unwind"
 	"twill/subnet"
 	"twill/subnet/etcd"
 	"twill/svc"

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"sync"
 
-	"twill/internal/kubeapi"
-	"twill/internal/unwind"
+	"twill/internal/control/kubeapi"
+	"twill/internal/reconcile/unwind"
 	"twill/subnet"
 	nodes "twill/subnet/kube"
 	"twill/svc"

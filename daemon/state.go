@@ -14,12 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/cluster"
-	"twill/internal/identity"
-	"twill/internal/layout"
-	"twill/internal/repair"
-	"twill/internal/statefile"
-	"twill/internal/store"
+	"twill/internal/control/cluster"
+	"twill/internal/control/store"
+	"twill/internal/node/identity"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"twill/backend"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

@@ -5,10 +5,10 @@ import (
 	"time"
 
 	"twill/daemon/internal/routing"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/statefile"
-	"twill/internal/takeover"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/statefile"
+	"twill/internal/provision/takeover"
 )
 
 // rivalInterval is how soon the end of a kube-proxy that has the services is noticed.

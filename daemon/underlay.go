@@ -14,9 +14,9 @@ import (
 
 	"twill/backend"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/statefile"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 )
 

@@ -10,9 +10,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/plugins/pkg/ns"
 
-	"twill/internal/kernel"
-	"twill/internal/localapi"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
 )
 
 func add(args *skel.CmdArgs) error {

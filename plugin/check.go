@@ -12,9 +12,9 @@ import (
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
 )
 
 // check compares the result of ADD with what is there. MAC and MTU are left out, since later

@@ -12,8 +12,8 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"twill/internal/layout"
-	"twill/internal/pods"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
 )
 
 // config is the plugin's entry in the network list, with what the runtime adds for one call.

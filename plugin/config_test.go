@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"twill/internal/pods"
+	"twill/internal/node/pods"
 )
 
 func FuzzRequest(f *testing.F) {

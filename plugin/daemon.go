@@ -5,9 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/pods"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/plugins/pkg/ns"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // raiseLoopback is the ADD of the loopback plugin, which containerd calls for every pod and a

@@ -11,9 +11,9 @@ import (
 
 	"github.com/containernetworking/cni/pkg/skel"
 
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/pods"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
 	"twill/subnet"
 )
 

@@ -11,9 +11,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
 )
 
 // Run serves the call in a command line, the process's environment and standard input, and reports

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"testing"
 
-	"twill/internal/localapi"
-	"twill/internal/promise"
+	"twill/internal/lab/promise"
+	"twill/internal/node/localapi"
 )
 
 // What the daemon tells the plugin is promised too, since the two may be a release apart.

@@ -10,10 +10,10 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
 	"twill/subnet"
 )
 

@@ -13,11 +13,11 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/bridge"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/localapi"
-	"twill/internal/pods"
+	"twill/internal/linux/bridge"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
 	"twill/subnet"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"twill/internal/svctest"
+	"twill/internal/lab/svctest"
 	"twill/svc"
 )
 

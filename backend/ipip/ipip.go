@@ -15,9 +15,9 @@ import (
 	"twill/backend"
 	"twill/backend/internal/routes"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend/udp/internal/offload"
-	"twill/internal/kernel"
-	"twill/internal/layout"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
 )
 
 // ensureDevice makes the TUN device exist.

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend/udp/internal/offload"
-	"twill/internal/layout"
+	"twill/internal/node/layout"
 	"twill/subnet"
 )
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 
 	"golang.org/x/sys/unix"
 )

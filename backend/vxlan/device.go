@@ -11,10 +11,10 @@ import (
 
 	"twill/backend"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/peerdata"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/peerdata"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

@@ -8,9 +8,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
-	"twill/internal/peerdata"
-	"twill/internal/plan"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/peerdata"
+	"twill/internal/reconcile/plan"
 	"twill/subnet"
 )
 

@@ -13,9 +13,9 @@ import (
 
 	"twill/backend"
 	"twill/backend/internal/routes"
-	"twill/internal/kernel"
-	"twill/internal/peerdata"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/peerdata"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

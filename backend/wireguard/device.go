@@ -16,9 +16,9 @@ import (
 
 	"twill/backend"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/kernel/wgdevice"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/wgdevice"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

@@ -6,8 +6,8 @@ import (
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"twill/internal/kernel"
-	"twill/internal/kernel/wgdevice"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/wgdevice"
 )
 
 // sessionLife is how long WireGuard uses the keys of one handshake.

@@ -9,9 +9,9 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/backend"
-	"twill/internal/layout"
-	"twill/internal/repair"
-	"twill/internal/statefile"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

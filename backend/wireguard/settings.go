@@ -7,8 +7,8 @@ import (
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"twill/internal/kernel"
-	"twill/internal/plan"
+	"twill/internal/linux/kernel"
+	"twill/internal/reconcile/plan"
 )
 
 // settings is all that a device is told.

@@ -11,7 +11,7 @@ import (
 	"golang.zx2c4.com/wireguard/tun"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // startUserspace runs wireguard-go on a TUN device. It ends by itself if the device goes.

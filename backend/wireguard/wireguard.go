@@ -18,9 +18,9 @@ import (
 
 	"twill/backend"
 	"twill/backend/internal/routes"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/peerdata"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/peerdata"
 	"twill/subnet"
 )
 

@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"twill/internal/control/store"
 	"twill/internal/servicefile"
-	"twill/internal/store"
 	"twill/svc/etcd"
 )
 

@@ -10,13 +10,13 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/cluster"
-	"twill/internal/localapi"
-	"twill/internal/pki"
-	"twill/internal/server"
-	"twill/internal/setup"
-	"twill/internal/statefile"
-	"twill/internal/store"
+	"twill/internal/control/cluster"
+	"twill/internal/control/pki"
+	"twill/internal/control/server"
+	"twill/internal/control/store"
+	"twill/internal/node/localapi"
+	"twill/internal/node/statefile"
+	"twill/internal/provision/setup"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
 )

@@ -15,12 +15,12 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"twill/daemon"
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/server"
-	"twill/internal/setup"
-	"twill/internal/statefile"
-	"twill/internal/wake"
+	"twill/internal/control/server"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
+	"twill/internal/node/statefile"
+	"twill/internal/provision/setup"
+	"twill/internal/reconcile/wake"
 )
 
 // readyPatience is how long a machine that was just set up may take to serve pods.

@@ -16,7 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"twill/daemon"
-	"twill/internal/kubeapi"
+	"twill/internal/control/kubeapi"
 )
 
 // daemonFlags is the daemon's config, with the flags that do not map to one field of it.

@@ -10,10 +10,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
-	"twill/internal/demo"
 	"twill/internal/lab"
-	"twill/internal/layout"
-	"twill/internal/statefile"
+	"twill/internal/lab/demo"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 )
 

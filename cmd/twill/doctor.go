@@ -12,10 +12,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
+	"twill/internal/control/store"
 	"twill/internal/diagnose"
 	"twill/internal/diagnose/doctor"
-	"twill/internal/layout"
-	"twill/internal/store"
+	"twill/internal/node/layout"
 	leases "twill/subnet/etcd"
 )
 

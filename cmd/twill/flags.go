@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"twill/internal/layout"
+	"twill/internal/node/layout"
 )
 
 // flagsFromEnvironment gives each flag that is not yet set the value of its variable.

@@ -11,11 +11,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
-	"twill/internal/cluster"
-	"twill/internal/localapi"
-	"twill/internal/server"
-	"twill/internal/setup"
-	"twill/internal/store"
+	"twill/internal/control/cluster"
+	"twill/internal/control/server"
+	"twill/internal/control/store"
+	"twill/internal/node/localapi"
+	"twill/internal/provision/setup"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
 )

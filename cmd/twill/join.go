@@ -11,10 +11,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
-	"twill/internal/cluster"
-	"twill/internal/localapi"
-	"twill/internal/server"
-	"twill/internal/setup"
+	"twill/internal/control/cluster"
+	"twill/internal/control/server"
+	"twill/internal/node/localapi"
+	"twill/internal/provision/setup"
 )
 
 type joinFlags struct {

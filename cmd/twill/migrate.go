@@ -14,9 +14,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
-	"twill/internal/kubeapi"
-	"twill/internal/migrate"
-	"twill/internal/statefile"
+	"twill/internal/control/kubeapi"
+	"twill/internal/node/statefile"
+	"twill/internal/provision/migrate"
 )
 
 type migrateFlags struct {

@@ -17,8 +17,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"twill/internal/control/store"
 	"twill/internal/ipmath"
-	"twill/internal/store"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
 	services "twill/svc/etcd"

@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/cluster"
-	"twill/internal/store"
+	"twill/internal/control/cluster"
+	"twill/internal/control/store"
 )
 
 func newNodeCommand() *cobra.Command {

@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/layout"
-	"twill/internal/localapi"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
 )
 
 func newPauseCommand() *cobra.Command {

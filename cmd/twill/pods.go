@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/pods"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
 )
 
 func newPodsCommand() *cobra.Command {

@@ -11,7 +11,7 @@ import (
 
 	"twill/internal/diagnose"
 	"twill/internal/diagnose/ports"
-	"twill/internal/layout"
+	"twill/internal/node/layout"
 )
 
 func newPortsCommand() *cobra.Command {

@@ -8,13 +8,13 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"twill/internal/cluster"
+	"twill/internal/control/cluster"
 	"twill/internal/diagnose/doctor"
 	"twill/internal/diagnose/ports"
 	"twill/internal/diagnose/trace"
-	"twill/internal/migrate"
-	"twill/internal/pods"
-	"twill/internal/promise"
+	"twill/internal/lab/promise"
+	"twill/internal/node/pods"
+	"twill/internal/provision/migrate"
 	"twill/svc"
 )
 

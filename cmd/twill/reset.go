@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
-	"twill/internal/layout"
-	"twill/internal/setup"
+	"twill/internal/node/layout"
+	"twill/internal/provision/setup"
 )
 
 func newResetCommand() *cobra.Command {

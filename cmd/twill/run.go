@@ -10,10 +10,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/child"
-	"twill/internal/layout"
-	"twill/internal/podrun"
-	"twill/internal/pods"
+	"twill/internal/linux/child"
+	"twill/internal/node/layout"
+	"twill/internal/node/podrun"
+	"twill/internal/node/pods"
 	"twill/internal/servicefile"
 )
 

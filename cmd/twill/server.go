@@ -11,11 +11,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/cluster"
-	"twill/internal/layout"
-	"twill/internal/server"
-	"twill/internal/setup"
-	"twill/internal/watchdog"
+	"twill/internal/control/cluster"
+	"twill/internal/control/server"
+	"twill/internal/linux/watchdog"
+	"twill/internal/node/layout"
+	"twill/internal/provision/setup"
 )
 
 func newServerCommand() *cobra.Command {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/store"
+	"twill/internal/control/store"
 	"twill/svc"
 	"twill/svc/etcd"
 )

@@ -14,11 +14,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"twill/internal/control/store"
 	"twill/internal/diagnose"
-	"twill/internal/layout"
-	"twill/internal/localapi"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
 	"twill/internal/servicefile"
-	"twill/internal/store"
 	"twill/svc"
 	"twill/svc/etcd"
 )

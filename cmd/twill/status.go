@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/layout"
-	"twill/internal/localapi"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
 )
 
 // daemonPatience is far above the time that the busiest daemon takes to answer.

@@ -7,10 +7,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"twill/internal/cluster"
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/store"
+	"twill/internal/control/cluster"
+	"twill/internal/control/store"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
 )
 
 func addStoreFlags(flags *pflag.FlagSet, s *store.Settings) {

@@ -13,7 +13,7 @@ import (
 	"twill/daemon"
 	"twill/internal/diagnose"
 	"twill/internal/diagnose/trace"
-	"twill/internal/layout"
+	"twill/internal/node/layout"
 )
 
 func describeNode(cmd *cobra.Command, paths layout.Paths, q diagnose.Query) (*diagnose.Node, error) {

@@ -7,9 +7,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
 	"twill/subnet"
 )
 

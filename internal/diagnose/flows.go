@@ -4,8 +4,8 @@ import (
 	"context"
 	"slices"
 
-	"twill/internal/kernel"
-	"twill/internal/localapi"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/localapi"
 )
 
 // Flows lists the connections that this node has given to endpoints. Where conntrack leads only as far

@@ -9,9 +9,9 @@ import (
 	"strconv"
 
 	"twill/backend"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/layout"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
 	"twill/subnet"
 	"twill/svc"
 )

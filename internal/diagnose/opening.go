@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"twill/internal/firewall"
+	"twill/internal/netfilter/firewall"
 	"twill/subnet"
 )
 

@@ -19,8 +19,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/bridge"
-	"twill/internal/kernel"
+	"twill/internal/linux/bridge"
+	"twill/internal/linux/kernel"
 )
 
 // mostFlows is how many are remembered. The one that was used least recently makes room, and is learned again.

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/fastpath"
-	"twill/internal/kernel"
 	"twill/internal/lab/labtest"
+	"twill/internal/linux/kernel"
 )
 
 func TestMain(m *testing.M) { labtest.Main(m) }

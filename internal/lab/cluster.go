@@ -15,10 +15,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/etcdserver"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/store"
+	"twill/internal/control/etcdserver"
+	"twill/internal/control/store"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
 )

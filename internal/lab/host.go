@@ -14,8 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/netns"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/netns"
 )
 
 // A Host is a network namespace with a name and addresses: the router, a node or a pod.

@@ -12,10 +12,10 @@ import (
 	"syscall"
 	"time"
 
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/localapi"
-	"twill/internal/podrun"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
+	"twill/internal/node/podrun"
 )
 
 // Status is what a node's daemon says of itself.

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/internal/child"
-	"twill/internal/kernel"
+	"twill/internal/linux/child"
+	"twill/internal/linux/kernel"
 )
 
 // sandboxVariable tells a process that it was started by Sandbox.

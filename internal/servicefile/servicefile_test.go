@@ -11,7 +11,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"twill/internal/svctest"
+	"twill/internal/lab/svctest"
 	"twill/svc"
 )
 

@@ -11,8 +11,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
 
-	"twill/internal/statefile"
-	"twill/internal/store"
+	"twill/internal/control/store"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 )
 

@@ -8,7 +8,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"twill/internal/statefile"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 )
 

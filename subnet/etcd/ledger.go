@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"twill/internal/store"
+	"twill/internal/control/store"
 	"twill/subnet"
 )
 

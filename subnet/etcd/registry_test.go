@@ -13,8 +13,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"twill/internal/etcdtest"
-	"twill/internal/statefile"
+	"twill/internal/lab/etcdtest"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 )
 

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"twill/internal/kubeapi"
+	"twill/internal/control/kubeapi"
 )
 
 const (

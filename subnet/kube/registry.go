@@ -13,7 +13,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"twill/internal/kubeapi"
+	"twill/internal/control/kubeapi"
 	"twill/subnet"
 )
 

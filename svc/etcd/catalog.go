@@ -14,8 +14,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"twill/internal/statefile"
-	"twill/internal/store"
+	"twill/internal/control/store"
+	"twill/internal/node/statefile"
 	"twill/svc"
 )
 

@@ -8,9 +8,9 @@ import (
 	"sync"
 	"testing"
 
-	"twill/internal/etcdtest"
-	"twill/internal/statefile"
-	"twill/internal/store"
+	"twill/internal/control/store"
+	"twill/internal/lab/etcdtest"
+	"twill/internal/node/statefile"
 	"twill/svc"
 )
 

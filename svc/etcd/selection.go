@@ -9,9 +9,9 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"twill/internal/control/store"
 	"twill/internal/ipmath"
-	"twill/internal/statefile"
-	"twill/internal/store"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 	"twill/svc"
 )

@@ -5,9 +5,9 @@ import (
 	"testing"
 	"time"
 
-	"twill/internal/bridge"
 	"twill/internal/lab/labtest"
-	"twill/internal/svctest"
+	"twill/internal/lab/svctest"
+	"twill/internal/linux/bridge"
 	"twill/svc"
 	"twill/svc/ipvs"
 )

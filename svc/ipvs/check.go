@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"twill/internal/repair"
+	"twill/internal/reconcile/repair"
 )
 
 // checksPerRound is how many calls a round of the check is spread over, at the least.

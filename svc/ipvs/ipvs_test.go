@@ -8,7 +8,7 @@ import (
 	"os"
 	"testing"
 
-	"twill/internal/statefile"
+	"twill/internal/node/statefile"
 	"twill/svc"
 )
 

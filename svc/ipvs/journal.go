@@ -12,7 +12,7 @@ import (
 	"slices"
 	"strings"
 
-	"twill/internal/statefile"
+	"twill/internal/node/statefile"
 	"twill/svc"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/moby/ipvs"
 	"github.com/sirupsen/logrus"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 )
 

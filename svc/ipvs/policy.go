@@ -8,12 +8,12 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/firewall"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/plan"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/plan"
+	"twill/internal/reconcile/repair"
 )
 
 // The routing tables that the firewall's marks select, and the priority of the rules that do it.

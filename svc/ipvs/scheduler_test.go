@@ -6,10 +6,10 @@ import (
 	"os"
 	"testing"
 
-	"twill/internal/bridge"
-	"twill/internal/firewall"
 	"twill/internal/lab/labtest"
-	"twill/internal/svctest"
+	"twill/internal/lab/svctest"
+	"twill/internal/linux/bridge"
+	"twill/internal/netfilter/firewall"
 	"twill/svc"
 	"twill/svc/ipvs"
 )

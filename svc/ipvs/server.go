@@ -9,7 +9,7 @@ import (
 	"github.com/moby/ipvs"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 )
 

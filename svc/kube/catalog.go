@@ -14,8 +14,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 
-	"twill/internal/kubeapi"
-	"twill/internal/unwind"
+	"twill/internal/control/kubeapi"
+	"twill/internal/reconcile/unwind"
 	"twill/svc"
 )
 

@@ -10,7 +10,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"twill/internal/kubeapi"
+	"twill/internal/control/kubeapi"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"time"
 
-	"twill/internal/firewall"
+	"twill/internal/netfilter/firewall"
 	"twill/svc"
 )
 

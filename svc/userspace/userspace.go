@@ -17,8 +17,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/internal/firewall"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
 	"twill/subnet"
 	"twill/svc"
 )

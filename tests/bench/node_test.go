@@ -15,8 +15,8 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/netns"
-	"twill/internal/statefile"
+	"twill/internal/linux/netns"
+	"twill/internal/node/statefile"
 )
 
 // The measures of a node.

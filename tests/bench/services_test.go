@@ -13,8 +13,8 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/statefile"
-	"twill/internal/svctest"
+	"twill/internal/lab/svctest"
+	"twill/internal/node/statefile"
 	"twill/svc"
 )
 

@@ -16,10 +16,10 @@ import (
 	"testing"
 	"time"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/localapi"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/localapi"
 	"twill/subnet"
 	"twill/svc"
 )

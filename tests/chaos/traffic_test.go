@@ -13,7 +13,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/podrun"
+	"twill/internal/node/podrun"
 	"twill/svc"
 )
 

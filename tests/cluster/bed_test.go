@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"twill/internal/cluster"
+	"twill/internal/control/cluster"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/svc"

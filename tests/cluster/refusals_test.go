@@ -6,11 +6,11 @@ import (
 	"testing"
 	"time"
 
-	"twill/internal/cluster"
+	"twill/internal/control/cluster"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/podrun"
-	"twill/internal/statefile"
+	"twill/internal/node/podrun"
+	"twill/internal/node/statefile"
 )
 
 func TestBadTokens(t *testing.T) {

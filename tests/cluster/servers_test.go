@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"twill/internal/cluster"
+	"twill/internal/control/cluster"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/svc"

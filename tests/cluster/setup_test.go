@@ -10,10 +10,10 @@ import (
 	"testing"
 	"time"
 
-	"twill/internal/cluster"
+	"twill/internal/control/cluster"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/statefile"
+	"twill/internal/node/statefile"
 	"twill/svc"
 )
 

@@ -22,12 +22,12 @@ import (
 	"github.com/containernetworking/cni/pkg/types/create"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"twill/internal/bridge"
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/layout"
-	"twill/internal/podrun"
+	"twill/internal/linux/bridge"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/podrun"
 )
 
 func TestMain(m *testing.M) { labtest.Main(m) }

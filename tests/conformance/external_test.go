@@ -7,9 +7,9 @@ import (
 	"net/netip"
 
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 )
 

@@ -8,8 +8,8 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/podrun"
-	"twill/internal/pods"
+	"twill/internal/node/podrun"
+	"twill/internal/node/pods"
 	"twill/svc"
 )
 

@@ -17,7 +17,7 @@ import (
 	"twill/internal/diagnose/ports"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/localapi"
+	"twill/internal/node/localapi"
 	"twill/svc"
 )
 

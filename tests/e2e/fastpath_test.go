@@ -13,9 +13,9 @@ import (
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 )
 

@@ -11,9 +11,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 	"twill/svc"
 	"twill/svc/ipvs"

@@ -13,11 +13,11 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/podrun"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/podrun"
+	"twill/internal/node/pods"
 	"twill/subnet"
 	"twill/svc"
 )

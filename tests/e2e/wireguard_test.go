@@ -16,7 +16,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/statefile"
+	"twill/internal/node/statefile"
 	"twill/subnet"
 	"twill/svc"
 )

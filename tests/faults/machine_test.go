@@ -12,10 +12,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/podrun"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/podrun"
 	"twill/svc"
 )
 

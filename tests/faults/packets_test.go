@@ -14,10 +14,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/localapi"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/localapi"
 	"twill/subnet"
 	"twill/svc"
 )

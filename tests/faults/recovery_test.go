@@ -10,9 +10,9 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
+	"twill/internal/linux/kernel"
 	leases "twill/subnet/etcd"
 	"twill/svc"
 )

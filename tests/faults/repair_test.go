@@ -15,11 +15,11 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"twill/internal/kernel"
-	"twill/internal/kernel/wgdevice"
+	"twill/internal/control/store"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/store"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/wgdevice"
 	"twill/subnet"
 	"twill/svc"
 )

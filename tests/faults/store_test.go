@@ -10,7 +10,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/podrun"
+	"twill/internal/node/podrun"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
 	"twill/svc"

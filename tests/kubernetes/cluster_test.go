@@ -14,7 +14,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/netns"
+	"twill/internal/linux/netns"
 	"twill/svc"
 )
 

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 )
 

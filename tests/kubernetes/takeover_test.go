@@ -13,7 +13,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/migrate"
+	"twill/internal/provision/migrate"
 	"twill/subnet"
 	"twill/svc"
 )

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"twill/internal/promise"
+	"twill/internal/lab/promise"
 )
 
 func TestExportedNames(t *testing.T) {

@@ -14,9 +14,9 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/localapi"
-	"twill/internal/pki/pkitest"
-	"twill/internal/promise"
+	"twill/internal/lab/pkitest"
+	"twill/internal/lab/promise"
+	"twill/internal/node/localapi"
 	"twill/svc"
 )
 

@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
-	"twill/internal/layout"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
 	"twill/svc"
 )
 

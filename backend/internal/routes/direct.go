@@ -7,7 +7,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

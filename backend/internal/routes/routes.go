@@ -7,10 +7,10 @@ import (
 	"log/slog"
 
 	"twill/backend"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/plan"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/plan"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 

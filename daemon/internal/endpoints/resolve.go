@@ -7,7 +7,7 @@ import (
 	"reflect"
 	"slices"
 
-	"twill/internal/pods"
+	"twill/internal/node/pods"
 	"twill/svc"
 )
 

@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"twill/internal/repair"
+	"twill/internal/reconcile/repair"
 )
 
 // Metrics is one daemon's. It is safe for concurrent use.

@@ -8,9 +8,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/localapi"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/localapi"
 	"twill/svc"
 )
 

@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"testing"
 
-	"twill/internal/firewall"
-	"twill/internal/localapi"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/localapi"
 	"twill/svc"
 )
 

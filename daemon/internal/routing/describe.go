@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 	"twill/svc/userspace"
 )

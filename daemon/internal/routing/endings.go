@@ -14,8 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
-	"twill/internal/wake"
+	"twill/internal/linux/kernel"
+	"twill/internal/reconcile/wake"
 	"twill/svc"
 )
 

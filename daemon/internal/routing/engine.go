@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 
-	"twill/internal/firewall"
-	"twill/internal/layout"
-	"twill/internal/statefile"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
 	"twill/svc/ipvs"
 	"twill/svc/nft"
 	"twill/svc/userspace"

@@ -5,10 +5,10 @@ import (
 	"net/netip"
 	"slices"
 
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
 	"twill/svc"
 	"twill/svc/ipvs"
 )

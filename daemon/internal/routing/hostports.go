@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"twill/internal/kernel"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/pods"
 	"twill/svc"
 )
 

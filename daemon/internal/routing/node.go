@@ -12,10 +12,10 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/repair"
-	"twill/internal/statefile"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 	"twill/svc"
 )

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 )
 

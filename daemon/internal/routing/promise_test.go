@@ -3,7 +3,7 @@ package routing
 import (
 	"testing"
 
-	"twill/internal/promise"
+	"twill/internal/lab/promise"
 )
 
 func TestStoredFormatsOpen(t *testing.T) {

@@ -4,9 +4,9 @@ import (
 	"maps"
 	"time"
 
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/repair"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/repair"
 	"twill/svc/ipvs"
 )
 

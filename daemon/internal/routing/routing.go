@@ -12,11 +12,11 @@ import (
 	"time"
 
 	"twill/daemon/internal/metrics"
-	"twill/internal/firewall"
-	"twill/internal/layout"
-	"twill/internal/repair"
-	"twill/internal/unwind"
-	"twill/internal/wake"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/repair"
+	"twill/internal/reconcile/unwind"
+	"twill/internal/reconcile/wake"
 	"twill/svc"
 )
 

@@ -11,8 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"twill/internal/layout"
-	"twill/internal/statefile"
+	"twill/internal/node/layout"
+	"twill/internal/node/statefile"
 	"twill/svc"
 )
 

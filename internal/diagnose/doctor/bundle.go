@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/diagnose"
-	"twill/internal/kernel"
-	"twill/internal/localapi"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/localapi"
+	"twill/internal/node/pods"
 )
 
 // bundledServices bounds the archive of a very large cluster.

@@ -8,9 +8,9 @@ import (
 	"strings"
 	"time"
 
+	"twill/internal/control/pki"
 	"twill/internal/diagnose"
-	"twill/internal/localapi"
-	"twill/internal/pki"
+	"twill/internal/node/localapi"
 )
 
 // causes holds the codes of the daemon's problems that have one of their own.

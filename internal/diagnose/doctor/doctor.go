@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"twill/internal/diagnose"
-	"twill/internal/layout"
-	"twill/internal/localapi"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
 )
 
 // Options says what to examine.

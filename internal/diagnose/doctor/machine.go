@@ -13,10 +13,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/probe"
+	"twill/internal/diagnose/probe"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
 	"twill/subnet"
 )
 

@@ -9,7 +9,7 @@ import (
 	"twill/internal/diagnose"
 	"twill/internal/diagnose/trace"
 	"twill/internal/ipmath"
-	"twill/internal/pods"
+	"twill/internal/node/pods"
 	"twill/subnet"
 	"twill/svc"
 )

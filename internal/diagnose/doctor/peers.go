@@ -10,8 +10,8 @@ import (
 	"sync"
 
 	"twill/internal/diagnose"
-	"twill/internal/localapi"
-	"twill/internal/probe"
+	"twill/internal/diagnose/probe"
+	"twill/internal/node/localapi"
 	"twill/subnet"
 )
 

@@ -8,12 +8,12 @@ import (
 	"strings"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/runtimes"
-	"twill/internal/statefile"
-	"twill/internal/takeover"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
+	"twill/internal/node/runtimes"
+	"twill/internal/node/statefile"
+	"twill/internal/provision/takeover"
 )
 
 func (e *exam) checkRivals(context.Context) (found []*diagnose.Finding, _ error) {

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
 	"twill/subnet"
 	"twill/svc"
 )

@@ -9,10 +9,10 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/diagnose"
-	"twill/internal/kernel"
-	"twill/internal/layout"
-	"twill/internal/netns"
-	"twill/internal/pods"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/netns"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
 	"twill/subnet"
 	"twill/svc"
 )

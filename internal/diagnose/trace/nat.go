@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/firewall"
 	"twill/subnet"
 	"twill/svc"
 	"twill/svc/ipvs"

@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/diagnose"
-	"twill/internal/netns"
-	"twill/internal/pods"
-	"twill/internal/probe"
+	"twill/internal/diagnose/probe"
+	"twill/internal/linux/netns"
+	"twill/internal/node/pods"
 	"twill/svc"
 )
 

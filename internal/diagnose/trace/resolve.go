@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"twill/internal/diagnose"
-	"twill/internal/pods"
+	"twill/internal/node/pods"
 	"twill/subnet"
 	"twill/svc"
 )

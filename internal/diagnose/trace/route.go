@@ -12,8 +12,8 @@ import (
 
 	"twill/internal/diagnose"
 	"twill/internal/ipmath"
-	"twill/internal/kernel"
-	"twill/internal/layout"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
 	"twill/subnet"
 )
 

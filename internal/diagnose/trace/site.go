@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
 	"twill/internal/ipmath"
+	"twill/internal/netfilter/firewall"
 	"twill/subnet"
 	"twill/svc"
 )

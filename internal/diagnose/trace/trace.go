@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
-	"twill/internal/pods"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/pods"
 	"twill/svc"
 )
 

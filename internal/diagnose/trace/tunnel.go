@@ -13,10 +13,10 @@ import (
 
 	"twill/internal/diagnose"
 	"twill/internal/fastpath"
-	"twill/internal/firewall"
-	"twill/internal/kernel"
-	"twill/internal/kernel/wgdevice"
-	"twill/internal/peerdata"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/wgdevice"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/peerdata"
 	"twill/subnet"
 	"twill/svc"
 )

@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
-	"twill/internal/firewall"
-	"twill/internal/layout"
+	"twill/internal/netfilter/firewall"
+	"twill/internal/node/layout"
 	"twill/subnet"
 	"twill/svc"
 )

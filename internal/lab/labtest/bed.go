@@ -15,9 +15,9 @@ import (
 	"testing"
 	"time"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
-	"twill/internal/podrun"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/podrun"
 	"twill/subnet"
 	"twill/svc"
 	"twill/svc/etcd"

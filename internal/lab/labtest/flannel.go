@@ -11,9 +11,9 @@ import (
 	"syscall"
 	"testing"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
-	"twill/internal/statefile"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/statefile"
 )
 
 // FlannelArgs returns a command line for flanneld on a node, in the spelling of Go's flag package.

@@ -15,9 +15,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
-	"twill/internal/layout"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
 )
 
 // A dump is lines that describe a kernel.

@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
-	"twill/internal/netns"
+	"twill/internal/linux/netns"
 	"twill/svc/ipvs"
 )
 

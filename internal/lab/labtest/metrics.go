@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"twill/internal/lab"
-	"twill/internal/localapi"
+	"twill/internal/node/localapi"
 )
 
 // Metric returns the sum of a daemon's series that start with a text.

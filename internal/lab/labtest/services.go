@@ -9,8 +9,8 @@ import (
 
 	"github.com/miekg/dns"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
+	"twill/internal/linux/kernel"
 	"twill/svc"
 )
 

@@ -1,0 +1,86 @@
+package cluster
+
+import (
+	"crypto/x509"
+	"errors"
+	"net/netip"
+	"time"
+
+	"twill/internal/control/pki"
+	"twill/subnet"
+)
+
+// The control port takes a POST of JSON at each of these paths. Any status but 200 comes with a
+// Refusal; 429 and 503 mean that another server, or a later try, may do better.
+const (
+	// PathJoin takes a JoinRequest, and answers with an Enrolment. It alone needs no certificate.
+	PathJoin = "/v1/join"
+	// PathRenew answers with an Enrolment.
+	PathRenew = "/v1/renew"
+	// PathRemove takes a Removal.
+	PathRemove = "/v1/remove"
+)
+
+// A JoinRequest asks for a place in the roster.
+type JoinRequest struct {
+	TokenID string        `json:"tokenID"`
+	Secret  string        `json:"secret"`
+	ID      subnet.NodeID `json:"id"`
+	Name    string        `json:"name"`
+	Role    Role          `json:"role"`
+	// Address is where a server will listen.
+	Address netip.Addr `json:"address,omitzero"`
+	// Request is a certificate request in DER. It proves the key, and all else in it is ignored.
+	Request []byte `json:"request"`
+}
+
+// An Enrolment is a member's certificate, in DER, with what it needs to use it.
+type Enrolment struct {
+	Cert      []byte       `json:"certificate"`
+	Authority []byte       `json:"authority"`
+	Servers   []netip.Addr `json:"servers"`
+	// Seat is given to a server that joins.
+	Seat *Seat `json:"seat,omitempty"`
+}
+
+// Save stores the enrolment as the machine's credential.
+func (e Enrolment) Save(stateDir string) (*Credential, error) {
+	cert, err := x509.ParseCertificate(e.Cert)
+	authority, failure := x509.ParseCertificate(e.Authority)
+	if err = errors.Join(err, failure); err != nil {
+		return nil, err
+	}
+	return SaveCredential(stateDir, cert, authority, e.Servers)
+}
+
+// Secrets is what every server holds, and no one else.
+type Secrets struct {
+	// Authority signs the members' certificates, and those of the control and store ports.
+	Authority pki.Pair `json:"authority"`
+	// PeerAuthority signs those of the peer port, so that no member's certificate opens it.
+	PeerAuthority pki.Pair `json:"peerAuthority"`
+	// CertificateLife is that of the members' certificates.
+	CertificateLife time.Duration `json:"certificateLife"`
+}
+
+// A Seat is a server's place in the store.
+type Seat struct {
+	Secrets
+	// ID tells one seat from another that the machine had before.
+	ID      string     `json:"id"`
+	Address netip.Addr `json:"address"`
+	// Peers is the other servers when the seat was given. The first server has none.
+	Peers []netip.Addr `json:"peers,omitempty"`
+}
+
+// A Removal takes a member out of the cluster, and frees its subnet.
+type Removal struct {
+	ID subnet.NodeID `json:"id"`
+}
+
+// A Refusal is why a server did not do as asked.
+type Refusal struct {
+	Reason string `json:"reason"`
+}
+
+func (r *Refusal) Error() string { return r.Reason }

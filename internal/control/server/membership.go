@@ -1,0 +1,145 @@
+package server
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"slices"
+	"time"
+
+	"twill/internal/control/cluster"
+	"twill/internal/control/pki"
+	"twill/subnet"
+)
+
+// abandonedAfter is how long a server that was given a seat, and never came, keeps others waiting.
+const abandonedAfter = 30 * time.Second
+
+// join enrols the holder of a token. Asking again gives the same place.
+func (s *server) join(ctx context.Context, r cluster.JoinRequest) (e cluster.Enrolment, err error) {
+	if err := s.roster.CheckToken(ctx, r.TokenID, r.Secret, r.Role); err != nil {
+		return e, err
+	}
+	request, err := x509.ParseCertificateRequest(r.Request)
+	if err == nil {
+		err = request.CheckSignature()
+	}
+	if err != nil {
+		return e, fmt.Errorf("the certificate request is unusable: %w", err)
+	}
+	m := cluster.Member{ID: r.ID, Name: r.Name, Role: r.Role, Key: pki.PinOf(request.PublicKey), Joined: time.Now().UTC()}
+	if r.Role == cluster.Server {
+		if m.Address = r.Address; !m.Address.IsGlobalUnicast() || m.Address.Is4() != s.seat.Address.Is4() {
+			return e, fmt.Errorf("the servers cannot reach %s from %s; choose another with --public-ip", m.Address, s.seat.Address)
+		}
+	}
+	if err := m.Check(); err != nil {
+		return e, err
+	}
+	old, err := s.roster.Member(ctx, m.ID)
+	if err != nil {
+		return e, err
+	}
+	if m, err = s.roster.Enrol(ctx, m); err != nil {
+		return e, err
+	}
+	if e, err = s.certify(m, request.PublicKey); err == nil && r.Role == cluster.Server {
+		e.Seat, err = s.seatFor(ctx, m.Address)
+	}
+	if err != nil {
+		// A role that stayed in the roster could be collected with a lower token.
+		undoing, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestTimeout/2)
+		defer cancel()
+		return e, errors.Join(err, s.roster.Unenrol(undoing, m, old))
+	}
+	s.Log.Info("member joined", "node", m.Name, "role", m.Role, "token", r.TokenID)
+	return e, nil
+}
+
+func (s *server) certify(m cluster.Member, key crypto.PublicKey) (cluster.Enrolment, error) {
+	cert, err := s.seat.Authority.Issue(m.Subject(), key, s.seat.CertificateLife)
+	if err != nil {
+		return cluster.Enrolment{}, err
+	}
+	return cluster.Enrolment{Cert: cert.Raw, Authority: s.seat.Authority.Cert.Raw, Servers: s.voters()}, nil
+}
+
+// seatFor makes a server a learner, which has no vote and so cannot cost the quorum if it never starts.
+func (s *server) seatFor(ctx context.Context, addr netip.Addr) (*cluster.Seat, error) {
+	if s.seated(addr) == nil {
+		if err := s.dropAbandoned(ctx); err != nil {
+			return nil, err
+		}
+		client, _ := s.roster.Client() // One within the process is always there.
+		if _, err := client.MemberAddAsLearner(ctx, []string{cluster.URL(addr, cluster.PeerPort)}); err != nil {
+			return nil, busy("a server can be added only while all are up, and no other is joining: %w; remove any that is gone with `twill node remove`", err)
+		}
+	}
+	seat := &cluster.Seat{Secrets: s.seat.Secrets, Address: addr}
+	for _, m := range s.etcd.Server.Cluster().Members() {
+		if addressOf(m) == addr {
+			seat.ID = m.ID.String()
+		} else {
+			seat.Peers = append(seat.Peers, addressOf(m))
+		}
+	}
+	if addr == s.seat.Address || len(seat.Peers) == 0 {
+		return &s.seat, nil
+	}
+	return seat, nil
+}
+
+// dropAbandoned frees the one place that etcd has for a learner.
+func (s *server) dropAbandoned(ctx context.Context) error {
+	members, _, err := s.roster.Members(ctx)
+	for _, learner := range s.etcd.Server.Cluster().Members() {
+		recent := func(m cluster.Member) bool {
+			return m.Address == addressOf(learner) && time.Since(m.Joined) < abandonedAfter
+		}
+		if err == nil && learner.IsLearner && learner.Name == "" && !slices.ContainsFunc(members, recent) {
+			_, err = s.etcd.Server.RemoveMember(ctx, uint64(learner.ID))
+		}
+	}
+	return s.roster.Explain(err)
+}
+
+// remove takes away a member's seat, its place in the roster and then its subnet, so that it cannot
+// claim that again. It can be repeated.
+func (s *server) remove(ctx context.Context, id subnet.NodeID) error {
+	m, err := s.roster.Member(ctx, id)
+	if err != nil {
+		return err
+	}
+	if m.ID != "" && m.Removed.IsZero() {
+		if err := s.unseat(ctx, m); err != nil {
+			return err
+		}
+		m.Removed = time.Now().UTC()
+		if err := s.roster.Put(ctx, m); err != nil {
+			return err
+		}
+		s.Log.Info("member removed", "node", m.Name)
+	}
+	return cluster.Free(ctx, s.roster.Store, id)
+}
+
+func (s *server) unseat(ctx context.Context, m cluster.Member) error {
+	switch seated := s.seated(m.Address); {
+	case m.Role != cluster.Server || seated == nil:
+		return nil
+	case m.Address != s.seat.Address:
+		if _, err := s.etcd.Server.RemoveMember(ctx, uint64(seated.ID)); err != nil {
+			return busy("without %q the servers would have no quorum: %w; bring back or remove the server that is down first", m.Name, err)
+		}
+		return nil
+	case len(s.voters()) == 1:
+		return fmt.Errorf("%q is the last server; add another first, or end the cluster with `twill reset --force` there", m.Name)
+	}
+	// The others would have to elect a leader in the middle of the removal.
+	_ = s.etcd.Server.TryTransferLeadershipOnShutdown()
+	return statusError{http.StatusMisdirectedRequest, errors.New("a server cannot remove itself")}
+}

@@ -1,0 +1,12 @@
+package server
+
+import (
+	"testing"
+
+	"twill/internal/lab/pkitest"
+	"twill/internal/lab/promise"
+)
+
+func TestStoredFormatsOpen(t *testing.T) {
+	promise.Opens(t, "seat", seatFormat, `"AUTHORITY"`, pkitest.AuthorityJSON(t))
+}

@@ -1,0 +1,75 @@
+package setup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"twill/internal/control/cluster"
+	"twill/internal/control/pki"
+	"twill/internal/control/server"
+	"twill/internal/node/identity"
+	"twill/internal/node/statefile"
+)
+
+// Joined returns the credential that the machine has for a token's cluster, or nil. It refuses a
+// machine that belongs to another.
+func (m Machine) Joined(t cluster.Token) (*cluster.Credential, error) {
+	credential, _ := cluster.LoadCredential(m.StateDir) // One that cannot be read is replaced.
+	if credential != nil && pki.PinOf(credential.Authority.PublicKey) != t.Authority {
+		return nil, errors.New("this machine belongs to a cluster with another certificate authority than the token's; run `twill reset` first")
+	}
+	return credential, nil
+}
+
+// Join gets the machine a credential and, for a server, a seat.
+func (m Machine) Join(ctx context.Context, t cluster.Token, role cluster.Role) (err error) {
+	disk := server.In(m.StateDir)
+	if err := cluster.CheckName(m.Name); err != nil {
+		return err
+	}
+	if role == cluster.Server && !disk.Running() {
+		if err := checkPorts(m.Address); err != nil {
+			return err
+		}
+	}
+	if !statefile.Exists(identity.Path(m.StateDir)) {
+		// The key is stored before it is sent, in case the answer is lost. A clear no leaves nothing.
+		defer func() {
+			if errors.As(err, new(*cluster.Refusal)) || errors.Is(err, cluster.ErrWrongAuthority) {
+				err = errors.Join(err, cluster.RemoveCredential(m.StateDir), statefile.Remove(identity.Path(m.StateDir)))
+				_ = os.Remove(m.StateDir) // Unless it holds something else.
+			}
+		}()
+	}
+	key, err := cluster.EnsureKey(m.StateDir)
+	if err != nil {
+		return fmt.Errorf("make this machine's key: %w; run as root, or choose another --state-dir", err)
+	}
+	self := cluster.Member{Name: m.Name, Role: role, Address: m.Address}
+	if self.ID, err = identity.Ensure(m.StateDir, ""); err != nil {
+		return err
+	}
+	enrolment, err := cluster.Join(ctx, t, self, key)
+	if err != nil {
+		return err
+	}
+	if enrolment.Seat != nil {
+		if err := takeSeat(disk, *enrolment.Seat); err != nil {
+			return err
+		}
+	}
+	_, err = enrolment.Save(m.StateDir)
+	return err
+}
+
+// takeSeat keeps the store of a server that is seated already. A first server knows its seat by
+// another id than the others do.
+func takeSeat(disk server.Disk, seat cluster.Seat) error {
+	old, err := disk.Seat()
+	if err == nil && len(old.Peers) == 0 && old.PeerAuthority.Cert.Equal(seat.PeerAuthority.Cert) {
+		return nil
+	}
+	return disk.Take(seat, nil)
+}
