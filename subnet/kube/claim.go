@@ -33,7 +33,7 @@ type Holding struct {
 // Claim publishes the node's lease, on the subnets that its Node was given.
 func (r *Registry) Claim(ctx context.Context, network subnet.Config, claim subnet.Claim) (*Holding, error) {
 	v := r.view()
-	for ; v.nodes == nil && v.stale == nil; v = r.view() {
+	for ; !v.listed && v.stale == nil; v = r.view() {
 		if !v.await(ctx) {
 			return nil, ctx.Err()
 		}
@@ -41,7 +41,7 @@ func (r *Registry) Claim(ctx context.Context, network subnet.Config, claim subne
 	if v.stale != nil {
 		return nil, v.stale
 	}
-	self := v.nodes[r.config.Node]
+	self := v.self
 	lease, err := r.grant(v, network, claim)
 	if err != nil {
 		if self != nil {
@@ -64,7 +64,7 @@ func (r *Registry) errNoNode() error {
 
 // grant puts the Node's subnets in a claim's lease.
 func (r *Registry) grant(v view, network subnet.Config, claim subnet.Claim) (subnet.Lease, error) {
-	self, lease := v.nodes[r.config.Node], claim.Lease
+	self, lease := v.self, claim.Lease
 	if self == nil {
 		return lease, r.errNoNode()
 	}
@@ -82,7 +82,7 @@ func (r *Registry) grant(v view, network subnet.Config, claim subnet.Claim) (sub
 		if claim.InUse && had.IsValid() && had != given {
 			return lease, fmt.Errorf("%w: its pods are in %s, and its Node now has %s; delete those pods, and it takes the new one", subnet.ErrLost, had, given)
 		}
-		for _, other := range v.nodes {
+		for _, other := range v.overlapping {
 			if other.before(self) && slices.ContainsFunc(other.subnets, given.Overlaps) {
 				return lease, fmt.Errorf("%w: the older Node %q has %s too; delete one of the two Nodes, and restart its kubelet", subnet.ErrLost, other.name, given)
 			}
@@ -95,7 +95,7 @@ func (r *Registry) grant(v view, network subnet.Config, claim subnet.Claim) (sub
 // patch returns what makes the Node show a lease, or nil if it does. As for flannel, the right to
 // patch a Node's status is enough for its annotations.
 func (r *Registry) patch(v view, lease subnet.Lease) []byte {
-	self, annotations := v.nodes[r.config.Node], map[string]*string{}
+	self, annotations := v.self, map[string]*string{}
 	for name, value := range notesOf(lease) {
 		if have, ok := self.notes[name]; !ok || have != value {
 			annotations[string(r.prefix)+name] = &value
@@ -128,7 +128,7 @@ func (r *Registry) patch(v view, lease subnet.Lease) []byte {
 }
 
 // Ready says that pods can start on the node.
-func (r *Registry) Ready() { r.edit(func() bool { r.ready = true; return true }) }
+func (r *Registry) Ready() { r.edit(func(s *state) { s.ready = true }) }
 
 // Hold returns when the lease must be claimed again, since the Node no longer shows it. It fails if
 // the connection does.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
 	"sigs.k8s.io/yaml"
@@ -88,7 +87,7 @@ func (d *draft) inherit(text string) error {
 var errNoRange = errors.New("nothing shows the pod network")
 
 // finish adds what is still lacking, and drops the fields that divide the network, which is Kubernetes' to do.
-func (d *draft) finish(maps ConfigMaps, nodes map[string]*node) (network Network, err error) {
+func (d *draft) finish(maps ConfigMaps, guess []netip.Prefix) (network Network, err error) {
 	for name := range d.top {
 		if strings.HasPrefix(strings.TrimPrefix(strings.ToLower(name), "ipv6"), "subnet") {
 			delete(d.top, name)
@@ -96,7 +95,7 @@ func (d *draft) finish(maps ConfigMaps, nodes map[string]*node) (network Network
 	}
 	if !d.hasRanges() {
 		var ranges []netip.Prefix
-		if ranges, d.origin = findRanges(maps, nodes); len(ranges) == 0 {
+		if ranges, d.origin = findRanges(maps, guess); len(ranges) == 0 {
 			return network, errNoRange
 		}
 		d.top.set("EnableIPv4", "false")
@@ -132,7 +131,7 @@ func ParseNetwork(text []byte) (subnet.Config, error) {
 	return subnet.ParseConfig(network.Text)
 }
 
-func findRanges(maps ConfigMaps, nodes map[string]*node) (ranges []netip.Prefix, origin string) {
+func findRanges(maps ConfigMaps, guess []netip.Prefix) (ranges []netip.Prefix, origin string) {
 	var kubeadm struct{ Networking struct{ PodSubnet string } }
 	var proxy struct{ ClusterCIDR string }
 	// A config that cannot be read shows nothing.
@@ -147,23 +146,5 @@ func findRanges(maps ConfigMaps, nodes map[string]*node) (ranges []netip.Prefix,
 			return ranges, found[1]
 		}
 	}
-	return enclose(nodes), "a guess from the Nodes' pod CIDRs"
-}
-
-// enclose returns, for each family, the range of the usual size around the Nodes' subnets, widened
-// until it holds them all.
-func enclose(nodes map[string]*node) (ranges []netip.Prefix) {
-	for _, n := range nodes {
-		for _, s := range n.subnets {
-			i := slices.IndexFunc(ranges, func(p netip.Prefix) bool { return p.Addr().Is4() == s.Addr().Is4() })
-			if i < 0 {
-				usual := map[bool]int{true: 16, false: 56}[s.Addr().Is4()]
-				i, ranges = len(ranges), append(ranges, netip.PrefixFrom(s.Addr(), usual).Masked())
-			}
-			for p := &ranges[i]; p.Bits() > 0 && (!p.Contains(s.Addr()) || p.Bits() >= s.Bits()); {
-				*p = netip.PrefixFrom(p.Addr(), p.Bits()-1).Masked()
-			}
-		}
-	}
-	return ranges
+	return guess, "a guess from the Nodes' pod CIDRs"
 }

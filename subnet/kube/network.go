@@ -64,19 +64,19 @@ func (r *Registry) WatchNetwork(ctx context.Context, apply func(Network), report
 		v := r.view()
 		var network Network
 		given, err := r.readNetworkFile()
-		if err = cmp.Or(err, v.stale); err == nil && v.nodes != nil && !given.isWhole() && time.Since(read) > mapInterval {
+		if err = cmp.Or(err, v.stale); err == nil && v.listed && !given.isWhole() && time.Since(read) > mapInterval {
 			if maps, err = ReadConfigMaps(ctx, r.api); err == nil {
 				read = time.Now()
 			}
 		}
-		if err == nil && v.nodes != nil {
+		if err == nil && v.listed {
 			network, err = r.settle(v, given, maps)
 		}
-		if err == nil && v.nodes != nil && !bytes.Equal(network.Text, last.Text) {
+		if err == nil && v.listed && !bytes.Equal(network.Text, last.Text) {
 			last = network
 			apply(network)
 		}
-		if err != nil || v.nodes != nil {
+		if err != nil || v.listed {
 			report(err)
 		}
 		pause, cancel := context.WithTimeout(ctx, fileInterval)
@@ -95,12 +95,12 @@ func (r *Registry) readNetworkFile() (*draft, error) {
 
 // settle completes the config that the operator gave, which may be none, or a part of one.
 func (r *Registry) settle(v view, d *draft, maps ConfigMaps) (Network, error) {
-	self := v.nodes[r.config.Node]
+	self := v.self
 	if self == nil {
 		return Network{}, r.errNoNode()
 	}
 	var adopted string
-	switch text := cmp.Or(maps.Flannel, v.adoptedByAny()); {
+	switch text := cmp.Or(maps.Flannel, v.adoptedByAny); {
 	case text == "" || d.isWhole():
 	case text != withheld:
 		if err := d.inherit(text); err != nil {
@@ -110,8 +110,8 @@ func (r *Registry) settle(v view, d *draft, maps ConfigMaps) (Network, error) {
 	case !d.hasType():
 		return Network{}, errors.New("flannel's ConfigMap is gone, and twill kept no copy since it held a PSK; put its net-conf.json in twill's ConfigMap")
 	}
-	r.edit(func() bool { r.adopted, adopted = adopted, r.adopted; return r.adopted != adopted })
-	network, err := d.finish(maps, v.nodes)
+	r.edit(func(s *state) { s.adopted = adopted })
+	network, err := d.finish(maps, v.guessedRanges)
 	if errors.Is(err, errNoRange) {
 		err = fmt.Errorf("Node %q has no pod CIDR; "+cidrRemedy, self.name, "10.244.0.0/16", self.name) //nolint:staticcheck // It names Kubernetes' kind.
 		r.api.Warn(self.reference(), "NoPodSubnet", err.Error())
@@ -127,18 +127,4 @@ func publishable(text string) string {
 		return withheld
 	}
 	return text
-}
-
-// adoptedByAny takes the oldest Node's word, so that all nodes agree.
-func (v view) adoptedByAny() string {
-	var oldest *node
-	for _, n := range v.nodes {
-		if n.adopted != "" && (oldest == nil || n.before(oldest)) {
-			oldest = n
-		}
-	}
-	if oldest == nil {
-		return ""
-	}
-	return oldest.adopted
 }

@@ -14,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"twill/internal/control/kubeapi"
+	"twill/internal/reconcile/wake"
 	"twill/subnet"
 )
 
@@ -35,72 +36,92 @@ type Registry struct {
 	prefix prefix
 
 	mu sync.Mutex
-	// nodes is nil until they have been listed. Its values are never changed.
-	nodes map[string]*node
-	stale error
+	// nodes is nil until they have been listed.
+	nodes *index
+	state state
+	// changed is closed, and replaced, after any change to state.
+	changed chan struct{}
+	// watchers holds, for each call of Watch, the subnets that it has yet to look at.
+	watchers map[wake.Signal]map[netip.Prefix]bool
+}
+
+// A state is all that the node's own config and lease depend on. Few changes to other Nodes alter it.
+type state struct {
+	summary
+	listed bool
+	stale  error
 	// adopted is flannel's network config, if that is the one in force.
 	adopted string
 	ready   bool
-	// changed is closed, and replaced, after any change to the above.
-	changed chan struct{}
 }
 
 // New returns a registry that knows nothing until it is run.
 func New(api *kubeapi.Client, c Config) *Registry {
-	return &Registry{api: api, config: c, prefix: prefixOf(cmp.Or(c.Prefix, FlannelPrefix)), changed: make(chan struct{})}
+	return &Registry{
+		api:      api,
+		config:   c,
+		prefix:   prefixOf(cmp.Or(c.Prefix, FlannelPrefix)),
+		changed:  make(chan struct{}),
+		watchers: map[wake.Signal]map[netip.Prefix]bool{},
+	}
 }
 
 // Run follows the Nodes until the context ends.
 func (r *Registry) Run(ctx context.Context) {
 	kubeapi.Informer[*corev1.Node, *node]{
-		Group: r.api.Core, Resource: "nodes", Example: new(corev1.Node), Trim: r.prefix.trim, Apply: r.apply,
-		Report: func(err error) {
-			r.edit(func() bool { r.stale, err = err, r.stale; return r.stale != nil || err != nil })
-		},
+		Group:    r.api.Core,
+		Resource: "nodes",
+		Example:  new(corev1.Node),
+		Trim:     r.prefix.trim,
+		Apply:    r.apply,
+		Report:   func(err error) { r.edit(func(s *state) { s.stale = err }) },
 	}.Run(ctx, r.api)
 }
 
-func (r *Registry) edit(change func() (changed bool)) {
+// edit runs a change under the lock, and wakes those who wait if the state is then another.
+func (r *Registry) edit(change func(*state)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if change() {
-		close(r.changed)
-		r.changed = make(chan struct{})
+	before := r.state
+	change(&r.state)
+	if reflect.DeepEqual(before, r.state) {
+		return
+	}
+	close(r.changed)
+	r.changed = make(chan struct{})
+	for signal := range r.watchers {
+		signal.Raise()
 	}
 }
 
 // apply wakes no one for a kubelet's heartbeat.
 func (r *Registry) apply(c kubeapi.Change[*node]) {
-	r.edit(func() bool {
-		changed := c.Full || len(c.Deleted) > 0
-		if c.Full {
-			r.nodes = map[string]*node{}
+	r.edit(func(s *state) {
+		if r.nodes == nil {
+			r.nodes = newIndex(r.config.Node)
 		}
-		for name, n := range c.Put {
-			if !reflect.DeepEqual(r.nodes[name], n) {
-				r.nodes[name], changed = n, true
+		for name, n := range kubeapi.Differences(r.nodes.byName, c) {
+			for _, key := range r.nodes.set(name, n) {
+				for signal, pending := range r.watchers {
+					pending[key] = true
+					signal.Raise()
+				}
 			}
 		}
-		for _, name := range c.Deleted {
-			delete(r.nodes, name)
-		}
-		return changed
+		s.summary, s.listed = r.nodes.summarize(), true
 	})
 }
 
-// A view is the registry at one moment.
+// A view is the state at one moment.
 type view struct {
-	nodes   map[string]*node
-	stale   error
-	adopted string
-	ready   bool
+	state
 	changed <-chan struct{}
 }
 
 func (r *Registry) view() view {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return view{maps.Clone(r.nodes), r.stale, r.adopted, r.ready, r.changed}
+	return view{r.state, r.changed}
 }
 
 // await reports whether the view has been overtaken before the context ended.
@@ -115,48 +136,58 @@ func (v view) await(ctx context.Context) bool {
 // Watch reports the other nodes' leases and then each change, until the context ends. report hears
 // why the news is stale, and nil once it is not.
 func (r *Registry) Watch(ctx context.Context, apply func(subnet.Update), report func(error)) {
-	var known map[netip.Prefix]*node
-	for v := r.view(); ; v = r.view() {
-		if v.nodes != nil {
-			holders := v.holders(r.config.Node)
-			if u := difference(known, holders); u.Full || len(u.Put)+len(u.Deleted) > 0 {
-				apply(u)
-			}
-			known = holders
+	signal := wake.New()
+	defer func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.watchers, signal)
+	}()
+	known := map[netip.Prefix]*node{}
+	for full := true; ctx.Err() == nil; {
+		holders, s := r.changedHolders(signal, full)
+		if u := difference(known, holders); s.listed && (full || len(u.Put)+len(u.Deleted) > 0) {
+			u.Full, full = full, false
+			apply(u)
 		}
-		if report(v.stale); !v.await(ctx) {
-			return
+		report(s.stale)
+		select {
+		case <-ctx.Done():
+		case <-signal:
 		}
 	}
 }
 
-// holders returns the other nodes that run flannel or twill, by their first subnet.
-func (v view) holders(self string) map[netip.Prefix]*node {
-	holders := make(map[netip.Prefix]*node, len(v.nodes))
-	for _, n := range v.nodes {
-		if len(n.subnets) == 0 || n.name == self || n.notes["kube-subnet-manager"] == "" {
-			continue
-		}
-		if rival := holders[n.subnets[0]]; rival == nil || n.before(rival) {
-			holders[n.subnets[0]] = n
-		}
+// changedHolders returns who holds each subnet that has changed since a watcher's last call, or each of
+// all subnets. The holder of one that is now free is nil.
+func (r *Registry) changedHolders(watcher wake.Signal, all bool) (map[netip.Prefix]*node, state) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	keys := maps.Keys(r.watchers[watcher])
+	if all && r.nodes != nil {
+		keys = maps.Keys(r.nodes.claimants)
 	}
-	return holders
+	holders := map[netip.Prefix]*node{}
+	for key := range keys {
+		holders[key] = oldest(r.nodes.claimants[key])
+	}
+	r.watchers[watcher] = map[netip.Prefix]bool{}
+	return holders, r.state
 }
 
-func difference(before, now map[netip.Prefix]*node) subnet.Update {
-	u := subnet.Update{Full: before == nil}
-	for key, old := range before {
-		if n := now[key]; n != old && len(old.lease().Blocks) > 0 && n.lease().Key() != old.lease().Key() {
-			u.Deleted = append(u.Deleted, old.lease().Key())
+// difference brings known up to date with some holders, and returns what that means for the leases.
+func difference(known, holders map[netip.Prefix]*node) (u subnet.Update) {
+	for key, n := range holders {
+		before, now := known[key].lease(), n.lease()
+		if len(before.Blocks) > 0 && now.Key() != before.Key() {
+			u.Deleted = append(u.Deleted, before.Key())
 		}
-	}
-	for key, n := range now {
-		if n == before[key] {
-			continue
+		if len(now.Blocks) > 0 && !reflect.DeepEqual(now, before) {
+			u.Put = append(u.Put, now)
 		}
-		if l := n.lease(); len(l.Blocks) > 0 && !reflect.DeepEqual(l, before[key].lease()) {
-			u.Put = append(u.Put, l)
+		if n == nil {
+			delete(known, key)
+		} else {
+			known[key] = n
 		}
 	}
 	return u
@@ -164,9 +195,7 @@ func difference(before, now map[netip.Prefix]*node) subnet.Update {
 
 // Place returns what the node's own Node says of it.
 func (r *Registry) Place() (p subnet.Place) {
-	r.mu.Lock()
-	n := r.nodes[r.config.Node]
-	r.mu.Unlock()
+	n := r.view().self
 	if n == nil {
 		return p
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"unique"
@@ -34,6 +35,12 @@ type service struct {
 
 func (s *service) fault(format string, args ...any) {
 	s.faults = append(s.faults, fmt.Sprintf(format, args...))
+}
+
+// within returns the service's outside addresses that lie in some ranges.
+func (s *service) within(ranges []netip.Prefix) []netip.Addr {
+	outside := slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)
+	return slices.DeleteFunc(outside, func(a netip.Addr) bool { return !ipmath.Within(ranges, a) })
 }
 
 // intern lets the many copies of a node's, zone's or port's name share their memory.
@@ -88,15 +95,12 @@ func (c Config) convert(k *corev1.Service) *service {
 func (c Config) addExternal(s *service, k *corev1.Service) {
 	usable := func(kind, text string) (netip.Addr, bool) {
 		addr, err := netip.ParseAddr(text)
-		switch addr = addr.Unmap(); {
-		case err != nil || !addr.IsGlobalUnicast() || addr.Zone() != "":
+		addr = addr.Unmap()
+		if err != nil || !addr.IsGlobalUnicast() || addr.Zone() != "" {
 			s.fault("its %s %q is not served: it is not an ordinary unicast address", kind, text)
-		case ipmath.Within(c.Reserved, addr):
-			s.fault("its %s %s is not served: it would take the traffic of a pod or of another service", kind, addr)
-		default:
-			return addr, true
+			return addr, false
 		}
-		return addr, false
+		return addr, true
 	}
 	for _, text := range k.Spec.ExternalIPs {
 		if addr, ok := usable("external IP", text); ok && c.LimitExternal && !ipmath.Within(c.ExternalRanges, addr) {

@@ -3,7 +3,10 @@ package kubeapi
 import (
 	"context"
 	"errors"
+	"iter"
 	"math"
+	"reflect"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -27,6 +30,31 @@ type Change[T any] struct {
 	Full    bool
 	Put     map[string]T
 	Deleted []string
+}
+
+// Differences yields what a change means for the objects that are held: each new or changed one, and
+// nil for each that is gone. The caller may update held as it goes.
+func Differences[K ~string, T any](held map[K]*T, c Change[*T]) iter.Seq2[K, *T] {
+	return func(yield func(K, *T) bool) {
+		gone := slices.Clone(c.Deleted)
+		if c.Full {
+			for name := range held {
+				if _, listed := c.Put[string(name)]; !listed {
+					gone = append(gone, string(name))
+				}
+			}
+		}
+		for _, name := range gone {
+			if held[K(name)] != nil && !yield(K(name), nil) {
+				return
+			}
+		}
+		for name, object := range c.Put {
+			if !reflect.DeepEqual(held[K(name)], object) && !yield(K(name), object) {
+				return
+			}
+		}
+	}
 }
 
 // An Informer follows one kind of object, and keeps none: each is cut down as it arrives, even

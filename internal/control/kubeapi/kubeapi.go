@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"time"
@@ -60,6 +59,11 @@ func Open(s Settings) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	return New(config)
+}
+
+// New returns a client for the server, credentials and transport of a config, which it keeps.
+func New(config *rest.Config) (*Client, error) {
 	scheme := runtime.NewScheme()
 	if err := errors.Join(corev1.AddToScheme(scheme), discoveryv1.AddToScheme(scheme), networkingv1.AddToScheme(scheme)); err != nil {
 		return nil, err
@@ -68,8 +72,8 @@ func Open(s Settings) (*Client, error) {
 	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeProtobuf, runtime.ContentTypeProtobuf+","+runtime.ContentTypeJSON
 	// Its callers pace themselves, and the server has its own fairness.
 	config.QPS, config.WarningHandlerWithContext = -1, rest.NoWarnings{}
-	var shared *http.Client
-	if shared, err = rest.HTTPClientFor(config); err != nil {
+	shared, err := rest.HTTPClientFor(config)
+	if err != nil {
 		return nil, fmt.Errorf("the credentials for the API server: %w", err)
 	}
 	c := &Client{Server: config.Host, events: make(chan *corev1.Event, eventQueue)}

@@ -1,0 +1,197 @@
+// Package kubetest is an API server in memory. It has no socket, so it works under testing/synctest.
+package kubetest
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"path"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+	"k8s.io/client-go/rest"
+
+	"twill/internal/control/kubeapi"
+)
+
+// kinds holds the kind and API version of each resource that is served.
+var kinds = map[string][2]string{
+	"nodes":          {"Node", "v1"},
+	"services":       {"Service", "v1"},
+	"endpointslices": {"EndpointSlice", "discovery.k8s.io/v1"},
+}
+
+// A Server lists and watches objects, and patches Nodes. It has no other resource.
+type Server struct {
+	Client *kubeapi.Client
+
+	mu      sync.Mutex
+	objects map[string]map[string]json.RawMessage
+	// history holds each change. The first has the resource version 2, and those up to expired are forgotten.
+	history []event
+	expired int
+	away    bool
+	counts  map[string]int
+	// changed is closed, and replaced, after each change.
+	changed chan struct{}
+}
+
+type event struct {
+	resource string
+	Type     string          `json:"type"`
+	Object   json.RawMessage `json:"object"`
+}
+
+// New returns a server that holds nothing.
+func New(t testing.TB) *Server {
+	// The default handlers pace themselves by a time that was taken outside the test's clock.
+	utilruntime.ErrorHandlers = nil
+	s := &Server{objects: map[string]map[string]json.RawMessage{}, counts: map[string]int{}, changed: make(chan struct{})}
+	for resource := range kinds {
+		s.objects[resource] = map[string]json.RawMessage{}
+	}
+	var err error
+	if s.Client, err = kubeapi.New(&rest.Config{Host: "http://api.invalid", Transport: s}); err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+func (s *Server) edit(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change()
+	s.announce()
+}
+
+func (s *Server) announce() {
+	close(s.changed)
+	s.changed = make(chan struct{})
+}
+
+// Put creates or replaces an object.
+func (s *Server) Put(o kubeapi.Object) { s.edit(func() { s.record("MODIFIED", o) }) }
+
+// Delete removes an object.
+func (s *Server) Delete(o kubeapi.Object) { s.edit(func() { s.record("DELETED", o) }) }
+
+// SetAway ends every watch and refuses every request, or ends that.
+func (s *Server) SetAway(away bool) { s.edit(func() { s.away = away }) }
+
+// Expire forgets the changes so far, so that a watch that has missed one must list again.
+func (s *Server) Expire() { s.edit(func() { s.expired = len(s.history) }) }
+
+// Count returns how many requests of a kind were served, such as "list nodes" or "patch nodes".
+func (s *Server) Count(request string) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.counts[request]
+}
+
+// Node returns a Node as it is stored.
+func (s *Server) Node(name string) (n *corev1.Node) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_ = json.Unmarshal(s.objects["nodes"]["/"+name], &n) // One that is missing is nil.
+	return n
+}
+
+func (s *Server) record(change string, o kubeapi.Object) {
+	resource := strings.ToLower(reflect.TypeOf(o).Elem().Name()) + "s"
+	o.SetResourceVersion(strconv.Itoa(len(s.history) + 2))
+	text, _ := json.Marshal(o) // The API's types always can be.
+	text = fmt.Appendf(nil, `{"kind":%q,"apiVersion":%q,%s`, kinds[resource][0], kinds[resource][1], text[1:])
+	s.history = append(s.history, event{resource, change, text})
+	key := o.GetNamespace() + "/" + o.GetName()
+	s.objects[resource][key] = text
+	if change == "DELETED" {
+		delete(s.objects[resource], key)
+	}
+}
+
+const failure = `{"kind":"Status","apiVersion":"v1","status":"Failure","code":%d,"reason":%q}`
+
+// RoundTrip serves one request.
+func (s *Server) RoundTrip(r *http.Request) (*http.Response, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	resource, query := path.Base(r.URL.Path), r.URL.Query()
+	switch {
+	case s.away:
+		return nil, errors.New("the server is away")
+	case r.Method == http.MethodPatch:
+		return s.patchNode(path.Base(path.Dir(r.URL.Path)), r.Body)
+	case s.objects[resource] == nil:
+		return respond(http.StatusNotFound, failure, http.StatusNotFound, "NotFound"), nil
+	case query.Has("sendInitialEvents"):
+		return respond(http.StatusUnprocessableEntity, failure, http.StatusUnprocessableEntity, "Invalid"), nil
+	case query.Has("watch"):
+		version, _ := strconv.Atoi(query.Get("resourceVersion"))
+		if version-1 < s.expired {
+			return respond(http.StatusOK, `{"type":"ERROR","object":`+failure+`}`, http.StatusGone, "Expired"), nil
+		}
+		response := respond(http.StatusOK, "")
+		reader, writer := io.Pipe()
+		response.Body = reader
+		go s.stream(r.Context(), writer, resource, version-1)
+		return response, nil
+	}
+	s.counts["list "+resource]++
+	items, err := json.Marshal(slices.Collect(maps.Values(s.objects[resource])))
+	const list = `{"kind":"%sList","apiVersion":%q,"metadata":{"resourceVersion":"%d"},"items":%s}`
+	return respond(http.StatusOK, list, kinds[resource][0], kinds[resource][1], len(s.history)+1, items), err
+}
+
+func respond(status int, format string, args ...any) *http.Response {
+	w := httptest.NewRecorder()
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_, _ = fmt.Fprintf(w, format, args...) // A recorder takes all.
+	return w.Result()
+}
+
+func (s *Server) patchNode(name string, body io.Reader) (*http.Response, error) {
+	// Decoding over the stored Node merges the annotations, and replaces the conditions.
+	n := new(corev1.Node)
+	if err := cmp.Or(json.Unmarshal(s.objects["nodes"]["/"+name], n), json.NewDecoder(body).Decode(n)); err != nil {
+		return nil, err
+	}
+	s.counts["patch nodes"]++
+	s.record("MODIFIED", n)
+	s.announce()
+	return respond(http.StatusOK, "%s", s.objects["nodes"]["/"+name]), nil
+}
+
+func (s *Server) stream(ctx context.Context, w io.WriteCloser, resource string, next int) {
+	defer w.Close()
+	for ctx.Err() == nil {
+		s.mu.Lock()
+		events, away, changed := s.history[next:], s.away, s.changed
+		s.mu.Unlock()
+		if away {
+			return
+		}
+		for _, e := range events {
+			if e.resource == resource && json.NewEncoder(w).Encode(e) != nil {
+				return
+			}
+		}
+		next += len(events)
+		select {
+		case <-ctx.Done():
+		case <-changed:
+		}
+	}
+}
