@@ -51,6 +51,19 @@ linters:
           files: ["!**/internal/netfilter/**", "!**/labtest/**", "!$test"]
           deny:
             - {pkg: github.com/google/nftables, desc: internal/netfilter alone opens nftables}
+        table-engine:
+          files: ["**/internal/netfilter/nftable/*.go", "!$test"]
+          deny:
+            - {pkg: twill/, desc: the table engine knows nothing of twill}
+        foreign-rules:
+          files: ["**/internal/netfilter/foreign/*.go", "!$test"]
+          deny:
+            - {pkg: twill/internal/netfilter/firewall, desc: "imports point from simulate to firewall, foreign and nftable"}
+            - {pkg: twill/internal/netfilter/simulate, desc: "imports point from simulate to firewall, foreign and nftable"}
+        own-rules:
+          files: ["**/internal/netfilter/firewall/*.go", "!$test"]
+          deny:
+            - {pkg: twill/internal/netfilter/simulate, desc: "imports point from simulate to firewall, foreign and nftable"}
   exclusions:
     presets: [std-error-handling]
 

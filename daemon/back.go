@@ -10,7 +10,7 @@ import (
 
 	"twill/daemon/internal/routing"
 	"twill/internal/linux/kernel"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/internal/node/layout"
 	"twill/internal/node/statefile"
 	"twill/internal/provision/takeover"
@@ -81,7 +81,7 @@ func (o BackOptions) await(ctx context.Context, try func() error) error {
 }
 
 func successorsReady(saved savedState) error {
-	found, err := firewall.Survey()
+	found, err := foreign.Survey()
 	running := findRivals()
 	switch {
 	case err != nil:

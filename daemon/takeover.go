@@ -6,7 +6,7 @@ import (
 
 	"twill/daemon/internal/routing"
 	"twill/internal/linux/kernel"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/internal/node/statefile"
 	"twill/internal/provision/takeover"
 )
@@ -46,9 +46,9 @@ func (s *session) checkPredecessors() error {
 }
 
 // inherit adopts flannel's pods, and returns the routing settings in view of what ran here before.
-func (s *session) inherit() (routing.Settings, firewall.Findings, error) {
+func (s *session) inherit() (routing.Settings, foreign.Findings, error) {
 	settings := s.config.Routing
-	found, err := firewall.Survey()
+	found, err := foreign.Survey()
 	if err != nil {
 		return settings, found, err
 	}

@@ -5,12 +5,12 @@ import (
 	"net/netip"
 	"strings"
 
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/simulate"
 	"twill/subnet"
 )
 
 // Listing returns the command that shows a rule.
-func Listing(c firewall.Cause) string {
+func Listing(c simulate.Cause) string {
 	switch {
 	case c.Program != "":
 		return Shell("%v -t %v -S %v", c.Program, c.Table, c.Chain)
@@ -21,7 +21,7 @@ func Listing(c firewall.Cause) string {
 }
 
 // Blocked tells of another program's rule that stops a packet, and how that program lets it pass.
-func (n *Node) Blocked(hook firewall.Hook, v firewall.Verdict) *Finding {
+func (n *Node) Blocked(hook simulate.Hook, v simulate.Verdict) *Finding {
 	p, c := v.Packet, v.By
 	r, _ := n.Network.Range(subnet.FamilyOf(p.To.Addr()))
 	// What must pass is the tunnel's port, or else the pod network, or else one destination.
@@ -38,10 +38,10 @@ func (n *Node) Blocked(hook firewall.Hook, v firewall.Verdict) *Finding {
 				ranges[1] = services
 			}
 		}
-	case !r.Network.Contains(p.From.Addr()) && !r.Network.Contains(p.To.Addr()) || hook == firewall.Input && !p.Reply:
+	case !r.Network.Contains(p.From.Addr()) && !r.Network.Contains(p.To.Addr()) || hook == simulate.Input && !p.Reply:
 		what, port, ranges = fmt.Sprintf("%s port %d", strings.ToUpper(p.Protocol.String()), p.To.Port()), p.To.Port(), nil
 	}
-	f := Found(ForeignDrop, "A firewall %s %s", map[firewall.Fate]string{firewall.Dropped: "drops", firewall.Rejected: "rejects"}[v.Fate], what).
+	f := Found(ForeignDrop, "A firewall %s %s", map[simulate.Fate]string{simulate.Dropped: "drops", simulate.Rejected: "rejects"}[v.Fate], what).
 		Seen("A %s packet from %s to %s ends at the %s hook, by %s", map[bool]string{true: "tunnel", false: strings.ToUpper(p.Protocol.String())}[p.IPIP], p.From.Addr(), p.To.Addr(), hook, c)
 	if c.Comment != "" {
 		f.Seen("Its comment is %q", c.Comment)
@@ -50,18 +50,18 @@ func (n *Node) Blocked(hook firewall.Hook, v firewall.Verdict) *Finding {
 }
 
 // opening returns the commands that let a port, or what comes from and goes to some ranges, past a rule.
-func opening(c firewall.Cause, hook firewall.Hook, p firewall.Packet, port uint16, ranges []netip.Prefix) (commands []string) {
+func opening(c simulate.Cause, hook simulate.Hook, p simulate.Packet, port uint16, ranges []netip.Prefix) (commands []string) {
 	add := func(format string, words ...any) { commands = append(commands, Shell(format, words...)) }
 	chain := c.Chain
-	if c.Owner == firewall.Docker {
+	if c.Owner == simulate.Docker {
 		chain = "DOCKER-USER"
 	}
-	ip, route := map[bool]string{true: "ip", false: "ip6"}[p.To.Addr().Is4()], map[bool]string{true: "route "}[hook == firewall.Forward]
+	ip, route := map[bool]string{true: "ip", false: "ip6"}[p.To.Addr().Is4()], map[bool]string{true: "route "}[hook == simulate.Forward]
 	if p.IPIP {
 		switch {
-		case c.Owner == firewall.Firewalld:
+		case c.Owner == simulate.Firewalld:
 			add("firewall-cmd --permanent --add-protocol=4")
-		case c.Owner == firewall.UFW:
+		case c.Owner == simulate.UFW:
 			// ufw has no name for the protocol.
 			add("ufw allow from %v to %v", p.From.Addr(), p.To.Addr())
 		case c.Program != "":
@@ -72,9 +72,9 @@ func opening(c firewall.Cause, hook firewall.Hook, p firewall.Packet, port uint1
 	}
 	if port != 0 {
 		switch {
-		case c.Owner == firewall.Firewalld:
+		case c.Owner == simulate.Firewalld:
 			add("firewall-cmd --permanent --add-port=%v/%v", port, p.Protocol)
-		case c.Owner == firewall.UFW:
+		case c.Owner == simulate.UFW:
 			add("ufw "+route+"allow %v/%v", port, p.Protocol)
 		case c.Program != "":
 			add("%v -t %v -I %v -p %v --dport %v -j ACCEPT", c.Program, c.Table, chain, p.Protocol, port)
@@ -84,9 +84,9 @@ func opening(c firewall.Cause, hook firewall.Hook, p firewall.Packet, port uint1
 	}
 	for _, r := range ranges {
 		switch {
-		case c.Owner == firewall.Firewalld:
+		case c.Owner == simulate.Firewalld:
 			add("firewall-cmd --permanent --zone=trusted --add-source=%v", r)
-		case c.Owner == firewall.UFW:
+		case c.Owner == simulate.UFW:
 			add("ufw "+route+"allow from %v", r)
 			add("ufw "+route+"allow to %v", r)
 		case c.Program != "":
@@ -97,7 +97,7 @@ func opening(c firewall.Cause, hook firewall.Hook, p firewall.Packet, port uint1
 			add("nft insert rule %v %v %v %v daddr %v accept", c.Family, c.Table, chain, ip, r)
 		}
 	}
-	if c.Owner == firewall.Firewalld {
+	if c.Owner == simulate.Firewalld {
 		add("firewall-cmd --reload")
 	}
 	return commands

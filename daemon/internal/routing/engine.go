@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/internal/node/layout"
 	"twill/internal/node/statefile"
 	"twill/svc/ipvs"
@@ -42,7 +43,7 @@ func (n *EngineName) UnmarshalText(text []byte) error {
 func (r *Router) startEngine() (err error) {
 	c, why := r.config, cmp.Or(r.config.Why, "it was asked for")
 	if r.engineName = c.Engine; c.Engine == Auto {
-		r.engineName, why = chooseEngine(r.firewall, c)
+		r.engineName, why = chooseEngine(c)
 	}
 	switch r.engineName {
 	case IPVS:
@@ -66,7 +67,7 @@ func (r *Router) startEngine() (err error) {
 }
 
 // chooseEngine keeps the path that the node's open connections take, and otherwise prefers IPVS.
-func chooseEngine(f *firewall.Firewall, c Config) (name EngineName, why string) {
+func chooseEngine(c Config) (name EngineName, why string) {
 	switch had := EngineName(c.Found.Engine); {
 	case had == NFTables || had == IPVS:
 		return had, "this node already uses it"
@@ -77,7 +78,7 @@ func chooseEngine(f *firewall.Firewall, c Config) (name EngineName, why string) 
 	case ipvs.ReusesPortsBadly():
 		return NFTables, "before Linux 5.9, IPVS mishandles clients that reuse a port"
 	}
-	if chain := f.InputDropped(); chain != "" {
+	if chain := foreign.InputDropped(c.Firewall.Networks); chain != "" {
 		return NFTables, chain + " would drop what goes through IPVS"
 	}
 	if err := ipvs.Probe(); err != nil {

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"twill/internal/linux/kernel"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/internal/node/layout"
 	"twill/internal/node/pods"
 	"twill/svc"
@@ -15,12 +15,12 @@ import (
 
 // Succeeding returns the engine whose traffic takes the path that kube-proxy's does, and whether
 // kube-proxy serves node ports on 127.0.0.1.
-func Succeeding(mode firewall.ProxyMode) (engine EngineName, loopback bool) {
-	if mode == firewall.ProxyIPVS {
+func Succeeding(mode foreign.ProxyMode) (engine EngineName, loopback bool) {
+	if mode == foreign.ProxyIPVS {
 		return IPVS, false
 	}
 	on, _ := loopbackEverywhere.Get() // Without IPv4 it is off.
-	return NFTables, mode == firewall.ProxyIPTables && on == 1
+	return NFTables, mode == foreign.ProxyIPTables && on == 1
 }
 
 // replacesKubeProxy reports whether kube-proxy's rules are on the node, and twill's to remove.
@@ -30,7 +30,7 @@ func (r *Router) replacesKubeProxy() bool {
 
 // adoptVirtualServers makes those of kube-proxy's IPVS mode ours, so that their connections go on.
 func (r *Router) adoptVirtualServers() error {
-	if !r.replacesKubeProxy() || r.config.Found.KubeProxy != firewall.ProxyIPVS {
+	if !r.replacesKubeProxy() || r.config.Found.KubeProxy != foreign.ProxyIPVS {
 		return nil
 	}
 	all, err := kernel.NodeAddresses()
@@ -50,7 +50,7 @@ func (r *Router) evict() {
 		return
 	}
 	c := r.config
-	p := firewall.Predecessors{KubeProxy: r.replacesKubeProxy(), FlannelMasquerade: c.Firewall.Masquerade, FlannelForward: c.ForwardRules}
+	p := foreign.Predecessors{KubeProxy: r.replacesKubeProxy(), FlannelMasquerade: c.Firewall.Masquerade, FlannelForward: c.ForwardRules}
 	records, _ := pods.Running(c.Paths) // readPods reports those that cannot be read.
 	for _, record := range slices.DeleteFunc(records, func(r pods.Record) bool { return len(r.HostPorts) == 0 }) {
 		p.Portmap = append(p.Portmap, record.ContainerID)
@@ -58,7 +58,7 @@ func (r *Router) evict() {
 	var err error
 	if p.KubeProxy || c.Found.Flannel || len(p.Portmap) > 0 {
 		var found bool
-		if found, err = firewall.Evict(p); found && err == nil {
+		if found, err = foreign.Evict(p); found && err == nil {
 			c.Log.Info("the rules that twill replaces are removed", "kubeProxy", p.KubeProxy, "flannel", c.Found.Flannel)
 		}
 	}

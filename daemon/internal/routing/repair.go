@@ -24,10 +24,7 @@ func (r *Router) followFirewall() {
 	if r.config.Repairs.Holds(repair.Rules) {
 		return
 	}
-	news := r.firewall.TakeNews()
-	for _, table := range news.Tampered {
-		r.config.Repairs.Repaired(repair.Rules, table)
-	}
+	news := r.firewall.TakeNews(r.config.Repairs.Repaired)
 	if len(news.Tampered) > 0 || news.Lost {
 		r.synced = time.Time{}
 	} else if news.Others && !r.synced.IsZero() {

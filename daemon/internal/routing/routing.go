@@ -13,6 +13,7 @@ import (
 
 	"twill/daemon/internal/metrics"
 	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/internal/node/layout"
 	"twill/internal/reconcile/repair"
 	"twill/internal/reconcile/unwind"
@@ -35,7 +36,7 @@ type Config struct {
 	Firewall firewall.Config
 	Log      *slog.Logger
 	// Found is whose rules the node had when the router was made.
-	Found         firewall.Findings
+	Found         foreign.Findings
 	KubeProxyRuns bool
 	// Inherited, if set, is the engine that took kube-proxy's place on this node.
 	Inherited EngineName
@@ -343,11 +344,11 @@ func (r *Router) doChores() {
 }
 
 func (r *Router) openForwarding() {
-	r.notices.setNode("forward", r.firewall.OpenForwarding(r.config.ForwardRules))
+	r.notices.setNode("forward", foreign.OpenForwarding(r.config.Firewall.Networks, r.config.Firewall.Marks.Admit, r.config.ForwardRules))
 }
 
 func (r *Router) openLegacyForwarding() {
 	if r.config.ForwardRules || !r.settled {
-		r.notices.setNode("legacy", r.firewall.OpenLegacyForwarding(r.config.ForwardRules))
+		r.notices.setNode("legacy", foreign.OpenLegacyForwarding(r.config.Firewall.Networks, r.config.Firewall.Marks.Admit, r.config.ForwardRules))
 	}
 }

@@ -9,7 +9,7 @@ import (
 
 	"twill/internal/diagnose"
 	"twill/internal/linux/kernel"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/internal/node/layout"
 	"twill/internal/node/runtimes"
 	"twill/internal/node/statefile"
@@ -27,7 +27,7 @@ func (e *exam) checkRivals(context.Context) (found []*diagnose.Finding, _ error)
 		found = append(found, diagnose.Found(diagnose.RivalRuns, "kube-proxy runs beside twill's %s engine", e.node.Engine).Seen("Both write rules for the same services").
 			Fix("Stop it, or leave the services to it with --services off"))
 	}
-	rules, err := firewall.Survey()
+	rules, err := foreign.Survey()
 	if rules.KubeProxy != "" && serves {
 		found = append(found, diagnose.Found(diagnose.RivalRules, "kube-proxy's rules are still in the kernel").Mild().
 			Seen("They are those of its %s mode, and would serve what twill no longer does", rules.KubeProxy).Fix("Stop kube-proxy and restart the daemon, which removes them"))

@@ -9,7 +9,7 @@ import (
 
 	"twill/internal/diagnose"
 	"twill/internal/linux/kernel"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/simulate"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -50,7 +50,7 @@ type Entry struct {
 
 // List returns the entries by port. The node may be one that twill has never served, with no routes.
 func List(n *diagnose.Node) ([]Entry, error) {
-	rules, err := firewall.Live()
+	rules, err := simulate.Live()
 	if err != nil {
 		return nil, err
 	}
@@ -103,7 +103,7 @@ func routeEntry(n *diagnose.Node, r *svc.Route) Entry {
 }
 
 // taker says what gets a socket's connections from outside before it can, or "".
-func taker(n *diagnose.Node, rules *firewall.Ruleset, holders map[svc.Frontend]*svc.Route, l kernel.Listener) string {
+func taker(n *diagnose.Node, rules *simulate.Ruleset, holders map[svc.Frontend]*svc.Route, l kernel.Listener) string {
 	for _, addr := range append(slices.Clip(n.Self.Addrs), netip.AddrFrom4([4]byte{127, 0, 0, 1})) {
 		f := svc.Frontend{Addr: netip.AddrPortFrom(addr, l.Addr.Port()), Protocol: l.Protocol}
 		if !l.Answers(f) {
@@ -112,11 +112,11 @@ func taker(n *diagnose.Node, rules *firewall.Ruleset, holders map[svc.Frontend]*
 		if r := holders[f]; r != nil && !r.Serves(f.Addr) && rules.Serves(f) {
 			return fmt.Sprintf("the %s of %s takes its packets before they reach any socket", r.Kind, n.Titles[r.Owner])
 		}
-		v := rules.Run(firewall.Prerouting, firewall.Packet{
+		v := rules.Run(simulate.Prerouting, simulate.Packet{
 			From: netip.AddrPortFrom(addr.Next(), 0), To: f.Addr, Original: f.Addr, Protocol: f.Protocol, In: n.Underlay[subnet.FamilyOf(addr)].Name,
 			Local: func(a netip.Addr) bool { return a == addr },
 		})
-		if v.Packet.To != f.Addr && v.NAT.Owner != firewall.Twill {
+		if v.Packet.To != f.Addr && v.NAT.Owner != simulate.Twill {
 			return fmt.Sprintf("%s sends its packets to %s", v.NAT, v.Packet.To)
 		}
 	}

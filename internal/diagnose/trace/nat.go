@@ -9,7 +9,7 @@ import (
 	"twill/internal/diagnose"
 	"twill/internal/ipmath"
 	"twill/internal/linux/kernel"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/simulate"
 	"twill/subnet"
 	"twill/svc"
 	"twill/svc/ipvs"
@@ -18,11 +18,11 @@ import (
 
 // A decision is a hook's verdict, with every endpoint that its DNAT may give. Weights count slots.
 type decision struct {
-	firewall.Verdict
+	simulate.Verdict
 	targets []svc.Target
 }
 
-func decide(rules *firewall.Ruleset, hook firewall.Hook, p firewall.Packet) decision {
+func decide(rules *simulate.Ruleset, hook simulate.Hook, p simulate.Packet) decision {
 	d := decision{Verdict: rules.Run(hook, p)}
 	for p.Slot = range max(d.Slots, 1) {
 		to := rules.Run(hook, p).Packet.To
@@ -47,7 +47,7 @@ func (w *walker) frontend() svc.Frontend {
 }
 
 // translate passes the hook at which destinations change, and reports whether the packet is left for IPVS.
-func (w *walker) translate(hook firewall.Hook) (forIPVS bool) {
+func (w *walker) translate(hook simulate.Hook) (forIPVS bool) {
 	if w.packet.Reply {
 		w.undo(Masquerade, &w.packet.To, w.crossing.before.From)
 		w.filter(hook)
@@ -59,14 +59,14 @@ func (w *walker) translate(hook firewall.Hook) (forIPVS bool) {
 		have = decide(w.rules, hook, w.packet)
 		w.packet.Mark = have.Packet.Mark
 	}
-	if have.Fate != firewall.Passes && have.By.Owner != firewall.Twill {
+	if have.Fate != simulate.Passes && have.By.Owner != simulate.Twill {
 		w.obey(hook, have.Verdict)
 	}
-	inside := hook == firewall.Output || w.at.hasPod(w.packet.From.Addr())
+	inside := hook == simulate.Output || w.at.hasPod(w.packet.From.Addr())
 	switch {
-	case want.Fate != firewall.Passes && have.Fate == want.Fate:
+	case want.Fate != simulate.Passes && have.Fate == want.Fate:
 		w.add(Hop{Kind: DNAT, State: Ends, Summary: "no DNAT: " + want.By.Comment, Object: have.By.String(), Command: diagnose.Listing(have.By), Fault: w.refusal(route, want)})
-	case want.Fate != firewall.Passes:
+	case want.Fate != simulate.Passes:
 		w.mistranslated(have, "it should be turned away")
 	case len(want.targets) == 0:
 		w.followOthers(have)
@@ -86,7 +86,7 @@ func (w *walker) translate(hook firewall.Hook) (forIPVS bool) {
 // mistranslated ends the trace at rules that do not do with a new connection what twill means them to.
 func (w *walker) mistranslated(have decision, should string) {
 	does := "leave it as it is"
-	if have.Fate != firewall.Passes {
+	if have.Fate != simulate.Passes {
 		does = "stop it, by " + have.By.String()
 	} else if len(have.targets) > 0 {
 		does = fmt.Sprintf("send it to %v, by %s", addrsOf(have.targets), have.NAT)
@@ -102,7 +102,7 @@ func (w *walker) refusal(r *svc.Route, d decision) *diagnose.Finding {
 		return diagnose.Found(diagnose.NoSuchPort, "Nothing is served at %s", w.frontend()).Seen("No service has that address and port").Fix("See `twill service list`")
 	case len(r.SourceRanges) > 0 && !ipmath.Within(r.SourceRanges, w.packet.From.Addr()):
 		return diagnose.Found(diagnose.NotAdmitted, "The client may not use %s", w.title(r)).Seen("Its source ranges are %v", r.SourceRanges).Fix("Add a range that holds " + w.packet.From.Addr().String())
-	case d.Fate == firewall.Dropped:
+	case d.Fate == simulate.Dropped:
 		return diagnose.Found(diagnose.NoEndpoint, "%s has no endpoint of %s", w.at.name, w.title(r)).Seen("Its traffic policy is local, so the packet is dropped").
 			Fix("Run an endpoint there, or make the policy cluster")
 	}
@@ -116,7 +116,7 @@ func (w *walker) title(r *svc.Route) string {
 // followOthers deals with a packet that twill has no route for.
 func (w *walker) followOthers(have decision) {
 	switch to := w.packet.To.Addr(); {
-	case have.Fate != firewall.Passes && have.By.Owner == firewall.Twill, len(have.targets) > 0 && have.NAT.Owner == firewall.Twill:
+	case have.Fate != simulate.Passes && have.By.Owner == simulate.Twill, len(have.targets) > 0 && have.NAT.Owner == simulate.Twill:
 		w.mistranslated(have, "twill has no such frontend")
 	case len(have.targets) > 0:
 		w.pick(Hop{Object: have.NAT.String(), Command: diagnose.Listing(have.NAT)}, Choice{"another program's rule", string(have.NAT.Owner), "its own", have.targets})
@@ -188,7 +188,7 @@ func (w *walker) throughIPVS(from door) {
 		}
 		if w.add(policy); from != bySocket {
 			w.packet.ForIPVS = true
-			w.filter(firewall.Input)
+			w.filter(simulate.Input)
 		}
 		w.packet.Mark, w.packet.ForIPVS = 0, false
 		var err error
@@ -246,11 +246,11 @@ func (w *walker) rewriteSource(way way) {
 }
 
 func (w *walker) masquerade(way way) {
-	want := w.plan.Run(firewall.Postrouting, w.packet)
+	want := w.plan.Run(simulate.Postrouting, w.packet)
 	have := want
 	if w.at.here {
-		have = w.rules.Run(firewall.Postrouting, w.packet)
-		w.obey(firewall.Postrouting, have)
+		have = w.rules.Run(simulate.Postrouting, w.packet)
+		w.obey(simulate.Postrouting, have)
 	}
 	source := have.Packet.From.Addr()
 	if have.Masquerade {
@@ -265,7 +265,7 @@ func (w *walker) masquerade(way way) {
 	case source != old:
 		w.packet.From = netip.AddrPortFrom(source, 0)
 		hop.Summary, hop.Notes = fmt.Sprintf("masquerade: %s becomes %s", old, source), []string{"why: " + have.NAT.Comment}
-		if have.NAT.Owner != firewall.Twill {
+		if have.NAT.Owner != simulate.Twill {
 			hop.Notes = []string{"why: another program's rule"}
 		}
 	case w.at.hasPod(old) && !ipmath.Within(w.node.Network.Networks(), w.packet.To.Addr()):

@@ -7,6 +7,7 @@ import (
 	"twill/internal/diagnose"
 	"twill/internal/ipmath"
 	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/simulate"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -80,9 +81,9 @@ func (s *site) hasPod(addr netip.Addr) bool {
 }
 
 // planned returns the rules that the node should have for connections to one frontend.
-func (s *site) planned(f svc.Frontend) *firewall.Ruleset {
+func (s *site) planned(f svc.Frontend) *simulate.Ruleset {
 	if r := s.route(f); r != nil {
-		return firewall.Planned(s.config, []*svc.Route{r})
+		return simulate.Planned(s.config, []*svc.Route{r})
 	}
-	return firewall.Planned(s.config, nil)
+	return simulate.Planned(s.config, nil)
 }

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"twill/internal/diagnose"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/simulate"
 	"twill/internal/node/pods"
 	"twill/svc"
 )
@@ -126,7 +126,7 @@ func (t *Trace) Fault() *Hop {
 type Tracer struct {
 	node  *diagnose.Node
 	pods  []pods.Record
-	rules *firewall.Ruleset
+	rules *simulate.Ruleset
 	here  *site
 	// sites holds the other nodes that have been met, by their leases' keys.
 	sites map[netip.Prefix]*site
@@ -134,7 +134,7 @@ type Tracer struct {
 
 // New opens the kernel's rules. The caller must call Close.
 func New(n *diagnose.Node) (*Tracer, error) {
-	rules, err := firewall.Live()
+	rules, err := simulate.Live()
 	if err != nil {
 		return nil, err
 	}
@@ -182,7 +182,7 @@ func (t *Tracer) Sample(from netip.Addr, to svc.Frontend) *Trace {
 
 func (t *Tracer) walk(c connection) *Trace {
 	w := &walker{Tracer: t, connection: c}
-	w.packet = firewall.Packet{From: netip.AddrPortFrom(c.from, 0), To: c.to.Addr, Protocol: c.to.Protocol}
+	w.packet = simulate.Packet{From: netip.AddrPortFrom(c.from, 0), To: c.to.Addr, Protocol: c.to.Protocol}
 	trace := &Trace{From: c.fromName, To: c.toName, Protocol: c.to.Protocol, There: []Hop{}, Back: []Hop{}}
 	w.hops = &trace.There
 	end := w.carry(w.start())

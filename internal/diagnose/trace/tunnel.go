@@ -15,7 +15,7 @@ import (
 	"twill/internal/fastpath"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/wgdevice"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/simulate"
 	"twill/internal/node/peerdata"
 	"twill/subnet"
 	"twill/svc"
@@ -71,7 +71,7 @@ func (w *walker) wrap(way way) {
 	}
 	w.add(hop)
 	w.outer = outer
-	w.filterOuter(firewall.Output, "")
+	w.filterOuter(simulate.Output, "")
 	w.uplink(Out, outer.To.Addr())
 }
 
@@ -115,12 +115,12 @@ func (w *walker) unwrap() {
 	link := w.uplink(In, w.outer.From)
 	if w.at.here {
 		options := &netlink.RouteGetOptions{Iif: link, SrcAddr: w.outer.From.AsSlice()}
-		w.filterOuter(firewall.Prerouting, link)
+		w.filterOuter(simulate.Prerouting, link)
 		own := w.node.Underlay[subnet.FamilyOf(w.outer.From)].Addr
 		if _, err := askKernel(own, options); failsReversePath(err, own, link) {
 			w.add(Hop{Kind: Route, Summary: "route for the tunnel's packet", Fault: reversePath(w.outer.From, own, link)})
 		}
-		w.filterOuter(firewall.Input, link)
+		w.filterOuter(simulate.Input, link)
 	}
 	w.outer = nil
 	hop := w.tunnel(In)
@@ -129,10 +129,10 @@ func (w *walker) unwrap() {
 }
 
 // filterOuter puts the tunnel's own packet to the kernel's rules. Each direction is a connection of its own.
-func (w *walker) filterOuter(hook firewall.Hook, in string) {
+func (w *walker) filterOuter(hook simulate.Hook, in string) {
 	if w.at.here && !w.stopped {
-		p := firewall.Packet{From: netip.AddrPortFrom(w.outer.From, 0), To: w.outer.To, Original: w.outer.To, Protocol: svc.UDP, In: in, Local: w.at.isOwn}
-		if p.Outer, p.IPIP = true, w.node.Network.Backend.Type == subnet.IPIP; hook == firewall.Output {
+		p := simulate.Packet{From: netip.AddrPortFrom(w.outer.From, 0), To: w.outer.To, Original: w.outer.To, Protocol: svc.UDP, In: in, Local: w.at.isOwn}
+		if p.Outer, p.IPIP = true, w.node.Network.Backend.Type == subnet.IPIP; hook == simulate.Output {
 			p.Out = w.node.Underlay[subnet.FamilyOf(w.outer.From)].Name
 		}
 		w.obey(hook, w.rules.Run(hook, p))

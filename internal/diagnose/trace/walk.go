@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/simulate"
 	"twill/internal/node/layout"
 	"twill/subnet"
 	"twill/svc"
@@ -35,7 +35,7 @@ type place struct {
 // A translation is what one node has made of a connection's addresses.
 type translation struct {
 	site          *site
-	before, after firewall.Packet
+	before, after simulate.Packet
 	engine        string
 }
 
@@ -43,7 +43,7 @@ type translation struct {
 type walker struct {
 	*Tracer
 	connection
-	packet firewall.Packet
+	packet simulate.Packet
 	hops   *[]Hop
 	// stopped says that the packet has met its end, after which no step adds a hop.
 	stopped bool
@@ -56,7 +56,7 @@ type walker struct {
 	// at is the node that the packet is crossing, crossing what that does to it, and plan its rules.
 	at       *site
 	crossing translation
-	plan     *firewall.Ruleset
+	plan     *simulate.Ruleset
 }
 
 // add notes a hop of the packet as it now is.
@@ -101,11 +101,11 @@ func (w *walker) fromOutside() place {
 }
 
 // answer carries the reply to a packet from where that ended.
-func (w *walker) answer(to firewall.Packet, end place) {
+func (w *walker) answer(to simulate.Packet, end place) {
 	if w.stopped {
 		return
 	}
-	w.packet = firewall.Packet{From: to.To, To: to.From, Protocol: to.Protocol, Reply: true}
+	w.packet = simulate.Packet{From: to.To, To: to.From, Protocol: to.Protocol, Reply: true}
 	if end.door == byUplink {
 		end = w.fromOutside()
 	}
@@ -146,7 +146,7 @@ func (w *walker) cross(from place) door {
 	if unfiltered != nil && w.overBridge(unfiltered) {
 		return byPod
 	}
-	forIPVS := w.translate(map[bool]firewall.Hook{true: firewall.Output, false: firewall.Prerouting}[from.door == bySocket])
+	forIPVS := w.translate(map[bool]simulate.Hook{true: simulate.Output, false: simulate.Prerouting}[from.door == bySocket])
 	if from.door == byPod && unfiltered == nil && w.overBridge(nil) {
 		return byPod
 	}
@@ -156,11 +156,11 @@ func (w *walker) cross(from place) door {
 	way := w.route(from.door == bySocket || forIPVS)
 	switch {
 	case way.door == bySocket:
-		w.filter(firewall.Input)
+		w.filter(simulate.Input)
 	case forIPVS:
-		w.filter(firewall.Output)
+		w.filter(simulate.Output)
 	case from.door != bySocket:
-		w.filter(firewall.Forward)
+		w.filter(simulate.Forward)
 	}
 	w.rewriteSource(way)
 	w.depart(way)
@@ -177,7 +177,7 @@ func (w *walker) overBridge(unfiltered *diagnose.Finding) (bridged bool) {
 	hairpin := w.packet.To.Addr() == w.crossing.before.From.Addr() || w.packet.Reply && w.packet.To.Addr() == w.packet.From.Addr()
 	if unfiltered == nil {
 		w.packet.Out = layout.Bridge
-		w.filter(firewall.Forward)
+		w.filter(simulate.Forward)
 		w.rewriteSource(w.plannedWay())
 	} else if w.packet.Reply && w.crossing.after.To != w.crossing.before.To {
 		hop.Fault = unfiltered
@@ -197,7 +197,7 @@ func (w *walker) arrive(at place) {
 	}
 	w.crossing = translation{site: w.at, before: w.packet, after: w.packet}
 	if p := w.packet; p.Reply {
-		request := firewall.Packet{From: p.To, To: p.From}
+		request := simulate.Packet{From: p.To, To: p.From}
 		w.crossing = translation{site: w.at, before: request, after: request}
 		if i := slices.IndexFunc(w.translations, func(t translation) bool { return t.site == w.at && t.after.From == p.To && t.after.To == p.From }); i >= 0 {
 			w.crossing = w.translations[i]
@@ -236,7 +236,7 @@ func (w *walker) depart(way way) {
 }
 
 // filter puts the packet to the kernel's rules at a hook where twill translates nothing.
-func (w *walker) filter(hook firewall.Hook) {
+func (w *walker) filter(hook simulate.Hook) {
 	if w.at.here && !w.stopped {
 		v := w.rules.Run(hook, w.packet)
 		w.packet.Mark = v.Packet.Mark
@@ -245,14 +245,14 @@ func (w *walker) filter(hook firewall.Hook) {
 }
 
 // obey ends the trace at a rule that stops the packet, unless another may have let it pass first.
-func (w *walker) obey(hook firewall.Hook, v firewall.Verdict) {
+func (w *walker) obey(hook simulate.Hook, v simulate.Verdict) {
 	hop := Hop{Kind: Firewall, Summary: fmt.Sprintf("firewall, at the %s hook", hook), Object: v.By.String(), Command: diagnose.Listing(v.By)}
 	switch {
-	case v.Fate == firewall.Passes:
+	case v.Fate == simulate.Passes:
 		return
 	case v.Unsure:
 		hop.State, hop.Notes = Expected, []string{"it ends here, unless a rule that twill cannot judge lets it pass first"}
-	case v.By.Owner == firewall.Twill:
+	case v.By.Owner == simulate.Twill:
 		hop.Fault = w.node.Restore(diagnose.Found(diagnose.WrongRules, "Twill's rules stop a packet that they should not").Seen("It ends by %s: %s", v.By, v.By.Comment))
 	default:
 		hop.Fault = w.node.Blocked(hook, v)

@@ -1,16 +1,15 @@
 package firewall
 
 import (
-	"errors"
 	"fmt"
 	"hash/fnv"
-	"slices"
 	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/netfilter/nftable"
 	"twill/svc"
 )
 
@@ -52,10 +51,11 @@ func recallChain(client string) string { return "recall-" + client }
 
 func newAffinity(t *table, translate func(*svc.Route) Translation) *affinity {
 	a := &affinity{t, translate, map[pool]string{}, map[string]pool{}}
-	t.committed = a.sweep
-	t.chain("remember")
-	t.hook("remember-prerouting", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityRemember)
-	t.hook("remember-output", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityRemember)
+	t.Tidy = a.sweep
+	t.Unordered("remember", "remember-prerouting", "remember-output")
+	t.Chain("remember")
+	t.Hook("remember-prerouting", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityRemember)
+	t.Hook("remember-output", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityRemember)
 	return a
 }
 
@@ -68,7 +68,7 @@ func (a *affinity) number(p pool) string {
 	hash := fnv.New32a()
 	fmt.Fprint(hash, p)
 	for n := hash.Sum32(); ; n++ {
-		number := string(hostOrder(n | 1<<31))
+		number := string(nftable.HostOrder(n | 1<<31))
 		if _, taken := a.pools[number]; !taken {
 			a.numbers[p], a.pools[number] = number, p
 			return number
@@ -78,32 +78,34 @@ func (a *affinity) number(p pool) string {
 
 func (a *affinity) emit(family family, chain string, p pool, frontend string, emit func(element)) {
 	t, number := a.table, a.number(p)
-	carried := meta(nftables.TypeClassID, expr.MetaKeyPRIORITY)
-	chosen := t.onDemand("chosen"+family.suffix, func(s *set) {
-		s.key, s.data, s.learned, s.limit = typeOf(family.saddr, carried), typeOf(family.endpoint()...), true, maxLearned
+	carried := nftable.Meta(nftables.TypeClassID, expr.MetaKeyPRIORITY)
+	chosen := t.OnDemand("chosen"+family.suffix, func(s *nftable.Set) {
+		s.Key = nftable.TypeOf(family.Saddr, carried)
+		s.Data = nftable.TypeOf(family.endpoint()...)
+		s.Learned = maxLearned
 		for _, hook := range []string{"remember-prerouting", "remember-output"} {
-			s.rules = append(s.rules, newRule(hook, "a new connection may carry a pool's number", isNew(), family.only(), jump("remember")))
+			s.Rules = append(s.Rules, nftable.NewRule(hook, "a new connection may carry a pool's number", nftable.IsNew(), family.Only(), nftable.Jump("remember")))
 		}
 	})
-	pools := t.onDemand(chain+family.suffix+"-pools", func(s *set) {
-		s.key, s.data = typeOf(family.frontend()...), carried.kind
-		s.rules = []rule{newRule(recallChain(chain), "a client's earlier endpoint", family.only(),
-			setMeta(expr.MetaKeyPRIORITY, mapped(s, family.frontend()...)), family.dnat(mapped(chosen, family.saddr, carried)))}
+	pools := t.OnDemand(chain+family.suffix+"-pools", func(s *nftable.Set) {
+		s.Key, s.Data = nftable.TypeOf(family.frontend()...), carried.Kind
+		s.Rules = []nftable.Rule{nftable.NewRule(recallChain(chain), "a client's earlier endpoint", family.Only(),
+			nftable.SetMeta(expr.MetaKeyPRIORITY, s.Lookup(family.frontend()...)), family.DNAT(chosen.Lookup(family.Saddr, carried)))}
 	})
-	timed := t.onDemand(fmt.Sprintf("timeout%s-%d", family.suffix, p.seconds), func(s *set) {
-		key, dataRegister := load(firstRegister, family.saddr, carried)
-		data, _ := load(dataRegister, family.endpoint()...)
-		remember := clause{&expr.Dynset{
-			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: chosen.name, SrcRegKey: firstRegister, SrcRegData: dataRegister,
+	timed := t.OnDemand(fmt.Sprintf("timeout%s-%d", family.suffix, p.seconds), func(s *nftable.Set) {
+		key, dataRegister := nftable.Load(nftable.FirstRegister, family.Saddr, carried)
+		data, _ := nftable.Load(dataRegister, family.endpoint()...)
+		remember := nftable.Clause{&expr.Dynset{
+			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: chosen.Name, SrcRegKey: nftable.FirstRegister, SrcRegData: dataRegister,
 			Timeout: time.Duration(p.seconds) * time.Second,
 		}}
-		s.key, s.shared = carried.kind, true
-		s.rules = []rule{newRule("remember", fmt.Sprintf("keep the endpoint for %d s", p.seconds), family.only(), member(s, carried),
-			key, data, remember, setMeta(expr.MetaKeyPRIORITY, constant(carried.kind, hostOrder(0))))}
+		s.Key, s.Shared = carried.Kind, true
+		s.Rules = []nftable.Rule{nftable.NewRule("remember", fmt.Sprintf("keep the endpoint for %d s", p.seconds), family.Only(), s.Has(carried),
+			key, data, remember, nftable.SetMeta(expr.MetaKeyPRIORITY, nftable.Constant(carried.Kind, nftable.HostOrder(0))))}
 	})
-	emit(element{set: chosen})
-	emit(element{pools, frontend, number})
-	emit(element{set: timed, key: number})
+	emit(element{Set: chosen})
+	emit(element{Set: pools, Key: frontend, Value: number})
+	emit(element{Set: timed, Key: number})
 }
 
 // offered returns the endpoints of each pool among some routes, by the pool's number.
@@ -130,7 +132,7 @@ func (a *affinity) offered(routes []*svc.Route) map[string]map[string]bool {
 
 // sweep forgets the clients of endpoints that are no longer chosen. It runs once the new rules are
 // live, or such a client's next connection would be remembered again.
-func (a *affinity) sweep(conn *nftables.Conn, gone, come []*svc.Route) error {
+func (a *affinity) sweep(gone, come []*svc.Route, synced bool) (stale func(key, endpoint []byte) bool) {
 	before, now := a.offered(gone), a.offered(come)
 	shrunk := map[string]bool{}
 	for number, endpoints := range before {
@@ -148,52 +150,21 @@ func (a *affinity) sweep(conn *nftables.Conn, gone, come []*svc.Route) error {
 			delete(a.pools, number)
 		}
 	}
-	if len(shrunk) == 0 && !a.table.synced {
+	if len(shrunk) == 0 && !synced {
 		return nil
 	}
-	var errs []error
-	for _, s := range a.table.sets {
-		if s.learned && s.present {
-			errs = append(errs, a.forget(conn, s, func(number, endpoint string) bool {
-				return (a.table.synced || shrunk[number]) && !now[number][endpoint]
-			}))
-		}
+	return func(key, endpoint []byte) bool {
+		number := string(key[len(key)-4:])
+		return (synced || shrunk[number]) && !now[number][string(endpoint)]
 	}
-	return errors.Join(errs...)
 }
 
 func (a *affinity) inUse(number string) bool {
 	for _, suffix := range []string{"4", "6"} {
-		timed := a.table.sets[fmt.Sprintf("timeout%s-%d", suffix, a.pools[number].seconds)]
-		if a.table.holders[element{set: timed, key: number}] > 0 {
+		timed := a.table.Set(fmt.Sprintf("timeout%s-%d", suffix, a.pools[number].seconds))
+		if a.table.Needs(element{Set: timed, Key: number}) {
 			return true
 		}
 	}
 	return false
-}
-
-func (a *affinity) forget(conn *nftables.Conn, s *set, stale func(number, endpoint string) bool) error {
-	chosen := a.table.nftSet(s)
-	elements, err := readElements(chosen)
-	if err != nil {
-		return err
-	}
-	var keys, whole []nftables.SetElement
-	for _, e := range elements {
-		if stale(string(e.Key[len(e.Key)-4:]), string(e.Val)) {
-			keys, whole = append(keys, nftables.SetElement{Key: e.Key}), append(whole, nftables.SetElement{Key: e.Key, Val: e.Val})
-		}
-	}
-	// Adding them first keeps one that has just expired from failing the removal of all.
-	for _, step := range []struct {
-		queue    func(*nftables.Set, []nftables.SetElement) error
-		elements []nftables.SetElement
-	}{{conn.SetAddElements, whole}, {conn.SetDeleteElements, keys}} {
-		for chunk := range slices.Chunk(step.elements, elementsPerCall) {
-			if err := step.queue(chosen, chunk); err != nil {
-				return err
-			}
-		}
-	}
-	return conn.Flush()
 }

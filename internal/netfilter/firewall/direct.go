@@ -4,6 +4,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
+	"twill/internal/netfilter/nftable"
 	"twill/svc"
 )
 
@@ -17,56 +18,58 @@ import (
 // On input, the port comes back at the very priority where IPVS takes requests, and the hook that was
 // registered last runs first. So a request to a virtual server must not be hidden.
 func (f *Firewall) hideDirectReplies(t *table) {
-	t.chain("hide", "show")
+	t.Chain("hide", "show")
 	for _, at := range []struct {
 		name string
 		hook *nftables.ChainHook
 		ipvs nftables.ChainPriority
 	}{{"forward", nftables.ChainHookForward, priorityIPVSForwardedReply}, {"input", nftables.ChainHookInput, priorityIPVSReply}} {
-		t.hook("hide-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs-1)
-		t.hook("show-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs+1)
+		t.Hook("hide-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs-1)
+		t.Hook("show-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs+1)
 		for _, family := range f.families {
-			t.rule("hide-"+at.name, "the reply to a direct connection", directReply(family, t.sets["virtual"+family.suffix]), jump("hide"))
+			t.Rule("hide-"+at.name, "the reply to a direct connection", directReply(family, t.Set("virtual"+family.suffix)), nftable.Jump("hide"))
 		}
-		t.rule("show-"+at.name, "it has passed IPVS", isReply(), equal(sport(), 0, 0), jump("show"))
+		t.Rule("show-"+at.name, "it has passed IPVS", isReply(), nftable.Sport().Equals(0, 0), nftable.Jump("show"))
 	}
 	for _, p := range []svc.Protocol{svc.TCP, svc.UDP, svc.SCTP} {
-		t.rule("hide", "IPVS must not take it for a service's", equal(protocol(), p.Number()), setSourcePort(constant(nftables.TypeInetService, []byte{0, 0})))
-		t.rule("show", "give its port back", equal(protocol(), p.Number()), setSourcePort(replyPort()))
+		t.Rule("hide", "IPVS must not take it for a service's", nftable.Protocol().Equals(p.Number()), setSourcePort(nftable.Constant(nftables.TypeInetService, []byte{0, 0})))
+		t.Rule("show", "give its port back", nftable.Protocol().Equals(p.Number()), setSourcePort(replyPort()))
 	}
 }
 
-func directReply(f family, virtual *set) clause {
+func directReply(f family, virtual *nftable.Set) nftable.Clause {
 	// The subnet's first two addresses are the node's, where any program may have a virtual server.
-	own := leading(f.originalDaddr, f.subnet.Addr().BitLen()-1)
-	return joined([]clause{
-		isReply(), f.only(), within(f.originalDaddr, f.network), compare(own, expr.CmpOpNeq, f.subnet.Addr().AsSlice()),
+	own := f.OriginalDaddr.Leading(f.subnet.Addr().BitLen() - 1)
+	return nftable.Join(
+		isReply(), f.Only(), f.OriginalDaddr.Within(f.network), own.Compare(expr.CmpOpNeq, f.subnet.Addr().AsSlice()),
 		notDNAT(), // NAT puts the source of its own replies right.
-		nonMember(virtual, f.original()...),
+		virtual.Lacks(f.original()...),
 		// Where conntrack has picked a connection up from the endpoint's side, its replies are the client's packets.
-		nonMember(virtual, f.frontend()...),
-	})
+		virtual.Lacks(f.frontend()...),
+	)
 }
 
 // ctReply is conntrack's number for the direction of replies.
 const ctReply = 1
 
-func isReply() clause { return equal(conntrack(nftables.TypeCTDir, expr.CtKeyDIRECTION), ctReply) }
+func isReply() nftable.Clause {
+	return nftable.Conntrack(nftables.TypeCTDir, expr.CtKeyDIRECTION).Equals(ctReply)
+}
 
-func notDNAT() clause {
-	return equal(masked(conntrack(nftables.TypeCTStatus, expr.CtKeySTATUS), hostOrder(dnatStatus), hostOrder(0)), hostOrder(0)...)
+func notDNAT() nftable.Clause {
+	return nftable.Conntrack(nftables.TypeCTStatus, expr.CtKeySTATUS).Bits(nftable.StatusDNAT).Equals(nftable.HostOrder(0)...)
 }
 
 // replyPort is the port from which the connection's replies come.
-func replyPort() field {
-	return field{nftables.TypeInetService, func(r uint32) clause {
-		return clause{&expr.Ct{Key: expr.CtKeyPROTOSRC, Direction: ctReply, Register: r}}
+func replyPort() nftable.Field {
+	return nftable.Field{Kind: nftables.TypeInetService, Load: func(r uint32) nftable.Clause {
+		return nftable.Clause{&expr.Ct{Key: expr.CtKeyPROTOSRC, Direction: ctReply, Register: r}}
 	}}
 }
 
 // setSourcePort leaves the checksum as it is.
-func setSourcePort(port field) clause {
-	return append(port.load(firstRegister), &expr.Payload{
-		OperationType: expr.PayloadWrite, SourceRegister: firstRegister, Base: expr.PayloadBaseTransportHeader, Len: port.kind.Bytes,
+func setSourcePort(port nftable.Field) nftable.Clause {
+	return append(port.Load(nftable.FirstRegister), &expr.Payload{
+		OperationType: expr.PayloadWrite, SourceRegister: nftable.FirstRegister, Base: expr.PayloadBaseTransportHeader, Len: port.Kind.Bytes,
 	})
 }

@@ -9,6 +9,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
+	"twill/internal/netfilter/nftable"
+	"twill/internal/node/layout"
 	"twill/svc"
 )
 
@@ -31,33 +33,32 @@ type Translation struct {
 	Affinity bool
 }
 
-// AddDNAT adds the table twill-<name>, which translates each route as translate says. That must
+// AddDNAT adds an engine's table, twill-<name>, which translates each route as translate says. That must
 // give the same answer for a route until the route has gone.
 //
 // Each target is given slots in proportion to its weight, in a map keyed by frontend and slot.
 // A rule's random number has a fixed range, so there is a rule for each distinct count of slots,
 // and a set of the frontends that have that count.
 func (f *Firewall) AddDNAT(name string, translate func(*svc.Route) Translation) {
-	t := f.dnatTable(name, translate)
-	t.optional = name == "hostports"
-	f.tables = append(f.tables, t)
+	f.setEngine(name, func() *table { return f.dnatTable(layout.EngineTable(name), translate) })
 }
 
 func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation) *table {
-	t := newTable(sharedTable + "-" + name)
-	t.chain(recallChain(inside), inside, recallChain(anyone), anyone)
-	t.hook("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, priorityDNAT)
-	t.hook("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, priorityDNAT)
-	send := func(from, client, purpose string, match ...clause) {
-		t.rule(from, purpose, joined(match), jump(recallChain(client)))
-		t.rule(from, purpose, joined(match), jump(client))
+	t := nftable.NewTable[*svc.Route](name)
+	t.Unordered(recallChain(inside), inside, recallChain(anyone), anyone)
+	t.Chain(recallChain(inside), inside, recallChain(anyone), anyone)
+	t.Hook("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, priorityDNAT)
+	t.Hook("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, priorityDNAT)
+	send := func(from, client, purpose string, match ...nftable.Clause) {
+		t.Rule(from, purpose, nftable.Join(match...), nftable.Jump(recallChain(client)))
+		t.Rule(from, purpose, nftable.Join(match...), nftable.Jump(client))
 	}
 	send("output", inside, "the node is an inside client")
 	affinity := newAffinity(t, translate)
 	for _, family := range f.families {
-		send("prerouting", inside, "its pods are inside clients", family.only(), within(family.saddr, family.subnet))
+		send("prerouting", inside, "its pods are inside clients", family.Only(), family.Saddr.Within(family.subnet))
 		for _, client := range []string{inside, anyone} {
-			t.each(family, func(r *svc.Route, key string, emit func(element)) {
+			each(t, family, func(r *svc.Route, key string, emit func(element)) {
 				translation := translate(r)
 				targets := translation.Targets
 				if client == inside {
@@ -70,9 +71,9 @@ func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation
 				slots := slotsMap(t, family, client, len(endpoints))
 				slotKey := append(make([]byte, 0, 28), key...)
 				for slot, endpoint := range endpoints {
-					emit(element{slots, string(binary.NativeEndian.AppendUint32(slotKey, uint32(slot))), endpoint})
+					emit(element{Set: slots, Key: string(binary.NativeEndian.AppendUint32(slotKey, uint32(slot))), Value: endpoint})
 				}
-				emit(element{set: pickSet(t, family, slots, client, uint32(len(endpoints)), translation.Hash), key: key})
+				emit(element{Set: pickSet(t, family, slots, client, uint32(len(endpoints)), translation.Hash), Key: key})
 				if translation.Affinity && r.AffinitySeconds > 0 {
 					affinity.emit(family, client, poolOf(r, client == inside), key, emit)
 				}
@@ -87,35 +88,35 @@ func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation
 // slotsMap returns the map for the frontends that have a count of slots. The kernel may check every
 // element of a map when a rule on it is added, so each small count has its own. Large counts share
 // one within a power of two, so that a large frontend need not move when it grows by one.
-func slotsMap(t *table, family family, client string, count int) *set {
+func slotsMap(t *table, family family, client string, count int) *nftable.Set {
 	const small = 32
 	band := strconv.Itoa(count)
 	if count > small {
 		band = "to-" + strconv.Itoa(1<<bits.Len(uint(count-1)))
 	}
-	return t.onDemand(client+family.suffix+"-slots-"+band, func(s *set) {
-		s.key, s.data = typeOf(append(family.frontend(), mark())...), typeOf(family.endpoint()...)
+	return t.OnDemand(client+family.suffix+"-slots-"+band, func(s *nftable.Set) {
+		s.Key, s.Data = nftable.TypeOf(append(family.frontend(), nftable.Mark())...), nftable.TypeOf(family.endpoint()...)
 	})
 }
 
 // pickSet returns the set of the frontends that have one count of slots.
-func pickSet(t *table, family family, slots *set, client string, count uint32, hash bool) *set {
+func pickSet(t *table, family family, slots *nftable.Set, client string, count uint32, hash bool) *nftable.Set {
 	how := "random"
 	if hash {
 		how = "hash"
 	}
-	return t.onDemand(fmt.Sprintf("%s%s-%s-%d", client, family.suffix, how, count), func(s *set) {
-		slot := field{nftables.TypeMark, func(r uint32) clause {
+	return t.OnDemand(fmt.Sprintf("%s%s-%s-%d", client, family.suffix, how, count), func(s *nftable.Set) {
+		slot := nftable.Field{Kind: nftables.TypeMark, Load: func(r uint32) nftable.Clause {
 			if hash {
-				return append(family.saddr.load(r), &expr.Hash{
-					Type: expr.HashTypeJenkins, SourceRegister: r, DestRegister: r, Length: family.saddr.kind.Bytes, Modulus: count, Seed: hashSeed,
+				return append(family.Saddr.Load(r), &expr.Hash{
+					Type: expr.HashTypeJenkins, SourceRegister: r, DestRegister: r, Length: family.Saddr.Kind.Bytes, Modulus: count, Seed: hashSeed,
 				})
 			}
 			const random = 1 // NFT_NG_RANDOM
-			return clause{&expr.Numgen{Type: random, Register: r, Modulus: count}}
+			return nftable.Clause{&expr.Numgen{Type: random, Register: r, Modulus: count}}
 		}}
-		s.key = typeOf(family.frontend()...)
-		s.rules = []rule{newRule(client, fmt.Sprintf("one of %d slots, by %s", count, how),
-			family.only(), member(s, family.frontend()...), family.dnat(mapped(slots, append(family.frontend(), slot)...)))}
+		s.Key = nftable.TypeOf(family.frontend()...)
+		s.Rules = []nftable.Rule{nftable.NewRule(client, fmt.Sprintf("one of %d slots, by %s", count, how),
+			family.Only(), s.Has(family.frontend()...), family.DNAT(slots.Lookup(append(family.frontend(), slot)...)))}
 	})
 }

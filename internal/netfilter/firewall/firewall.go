@@ -1,5 +1,5 @@
-// Package firewall is twill's one way into nftables. It names every hook priority and mark, keeps
-// the table that all engines share, and builds each engine's own.
+// Package firewall holds twill's own nftables rules. It names every hook priority and mark, describes the table
+// that all engines share, and builds each engine's own.
 //
 // Rules are few and depend on the node. Services are elements of sets, so a change to one costs
 // the same however many there are. Every change is one transaction across all tables.
@@ -10,13 +10,11 @@ import (
 	"fmt"
 	"math/bits"
 	"net/netip"
-	"slices"
-	"strings"
 
-	"github.com/google/nftables"
-	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
-
+	"twill/internal/netfilter/foreign"
+	"twill/internal/netfilter/nftable"
+	"twill/internal/node/layout"
+	"twill/internal/reconcile/repair"
 	"twill/svc"
 )
 
@@ -30,7 +28,7 @@ const (
 	priorityDeliver  = -98  // prerouting: only what no one has translated or refused
 	priorityAdmit    = -200 // forward: before any host firewall
 	priorityUnmark   = -200 // input, before IPVS at 99; output, before DNAT could follow the mark
-	priorityIPVS     = 99   // input: the kernel's own
+	PriorityIPVS     = 99   // input: the kernel's own
 	priorityLeftover = 101  // input: what IPVS passed on
 	prioritySNAT     = 99   // ahead of what flannel may have left at 100
 	priorityAdmitted = 1000 // forward: after any host firewall
@@ -42,9 +40,6 @@ const (
 	priorityIPVSReply          = 98 // input
 	priorityIPVSForwardedReply = 100
 )
-
-// sharedTable is the name of the table that all engines share, and the start of every other's.
-const sharedTable = "twill"
 
 // DefaultMarkMask is clear of the bits that kube-proxy, Calico, Cilium, portmap and Tailscale use.
 const DefaultMarkMask = 0x70
@@ -91,133 +86,111 @@ type Config struct {
 	CountBytes bool
 }
 
+type (
+	table   = nftable.Table[*svc.Route]
+	element = nftable.Element
+
+	// News is what other programs have done to nftables.
+	News = nftable.News
+	// A Watch hears of the changes that other programs make.
+	Watch = nftable.Watch
+)
+
 // A Firewall is a node's tables. It is for use by one goroutine.
 type Firewall struct {
 	config   Config
 	families []family
-	conn     *nftables.Conn
-	tables   []*table
-	// watch is nil unless someone follows what others do.
-	watch   *Watch
-	retired []svc.Frontend
+	writer   *nftable.Writer[*svc.Route]
+	// engine names the service engine, and engineTable describes its table. Both may be unset.
+	engine      string
+	engineTable func() *table
+	retired     []svc.Frontend
 }
 
 // New opens nftables and changes nothing. The first Sync installs the tables.
 func New(c Config) (*Firewall, error) {
-	conn, err := connect()
+	writer, err := nftable.NewWriter[*svc.Route](layout.IsOwnTable)
 	if err != nil {
 		return nil, err
 	}
-	f := describe(c)
-	f.conn = conn
+	f := &Firewall{writer: writer}
+	f.Reconfigure(c)
 	return f, nil
 }
 
-// describe returns the tables that every engine has, without a way to the kernel.
-func describe(c Config) *Firewall {
-	f := &Firewall{config: c}
+// Reconfigure takes a new config, with the same Subnets and Marks, and keeps the engine and the watch. It changes
+// nothing in the kernel. The next call is Sync, which writes what differs in one transaction.
+func (f *Firewall) Reconfigure(c Config) { f.writer.Use(f.describe(c)...) }
+
+// describe takes in a config, and returns the tables for it.
+func (f *Firewall) describe(c Config) []*table {
+	f.config = c
+	f.families = nil
 	for i, network := range c.Networks {
 		f.families = append(f.families, familyOf(network, c.Subnets[i]))
 	}
-	f.tables = []*table{f.shared()}
-	f.AddDNAT("hostports", func(r *svc.Route) Translation {
+	hostPorts := f.dnatTable(layout.HostPortsTable, func(r *svc.Route) Translation {
 		if r.Kind != svc.HostPort {
 			return Translation{}
 		}
 		return Translation{Targets: r.Targets}
 	})
-	return f
+	hostPorts.Optional = true
+	tables := []*table{f.shared(), hostPorts}
+	if f.engineTable != nil {
+		tables = append(tables, f.engineTable())
+	}
+	return tables
 }
 
-func connect() (*nftables.Conn, error) {
-	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(lendLowNumber, takeLargeTransactions))
-	if err == nil {
-		if _, err = conn.GetGen(); err != nil {
-			err = errors.Join(err, conn.CloseLasting())
-		}
-	}
-	if err != nil {
-		return nil, explain("open nftables", err)
-	}
-	return conn, nil
+func (f *Firewall) setEngine(name string, describe func() *table) {
+	f.engine, f.engineTable = name, describe
+	f.Reconfigure(f.config)
 }
 
-// takeLargeTransactions does what the library does only for a socket without options. The sizes are limits, and take no memory.
-func takeLargeTransactions(conn *netlink.Conn) error {
-	const limit = 1 << 29
-	return errors.Join(conn.SetWriteBuffer(limit), conn.SetReadBuffer(limit))
-}
-
-func explain(action string, err error) error {
-	switch {
-	case errors.Is(err, unix.EPERM):
-		return fmt.Errorf("%s: %w; run as root, or with CAP_NET_ADMIN", action, unix.EPERM)
-	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.ENOENT):
-		// A failed transaction repeats its error for every later message.
-		first, _, _ := strings.Cut(err.Error(), "\n")
-		return fmt.Errorf("%s: %s; if this lasts, the kernel lacks a feature: twill needs Linux 5.10 with "+
-			"nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct, nft_fib_inet, nft_reject_inet, nft_numgen and nft_hash", action, first)
+// Plan returns the tables that a node should have for some routes, without asking the kernel. Whatever the node's
+// engine, each route is translated to its endpoints.
+func Plan(c Config, routes []*svc.Route) []nftable.Plan {
+	f := new(Firewall)
+	f.engineTable = func() *table {
+		return f.dnatTable(layout.EngineTable("nftables"), func(r *svc.Route) Translation {
+			if r.Kind == svc.HostPort {
+				return Translation{}
+			}
+			return Translation{Targets: r.Targets, Inside: r.Inside}
+		})
 	}
-	return fmt.Errorf("%s: %w", action, err)
+	var plans []nftable.Plan
+	for _, t := range f.describe(c) {
+		plans = append(plans, t.Plan(routes))
+	}
+	return plans
 }
 
 // Close leaves the tables in the kernel.
-func (f *Firewall) Close() { _ = f.conn.CloseLasting() }
+func (f *Firewall) Close() { f.writer.Close() }
 
 // Sync reads the kernel and makes it hold the tables for exactly these routes. Tables of ours that
 // belong to another engine go in the same transaction.
-func (f *Firewall) Sync(routes []*svc.Route) error {
-	// A failure may have left messages queued, or answers unread.
-	conn, err := connect()
-	if err != nil {
-		return err
-	}
-	f.Close()
-	f.conn = conn
-	present, err := ourTables(conn)
-	if err != nil {
-		return err
-	}
-	return f.watch.around(conn, len(present) == 0, func() error {
-		// They are listed again, now that no change to them can go unheard.
-		if present, err = ourTables(conn); err != nil {
-			return err
-		}
-		for _, t := range f.tables {
-			if err := t.sync(conn, routes, present[t.Name]); err != nil {
-				return explain("read table "+t.Name, err)
-			}
-			delete(present, t.Name)
-		}
-		for _, stale := range present {
-			conn.DelTable(stale)
-		}
-		return f.commit(nil, routes)
-	})
-}
+//
+// A table whose repair TakeNews was refused is left alone if it has been deleted, or if the routes and the config
+// need nothing new of it.
+func (f *Firewall) Sync(routes []*svc.Route) error { return f.writer.Sync(routes) }
 
 // Update replaces the routes in gone by those in come. After an error, the next call is Sync.
-func (f *Firewall) Update(gone, come []*svc.Route) error {
-	for _, t := range f.tables {
-		if err := t.update(f.conn, gone, come); err != nil {
-			return explain("update table "+t.Name, err)
-		}
-	}
-	return f.commit(gone, come)
-}
+func (f *Firewall) Update(gone, come []*svc.Route) error { return f.writer.Update(gone, come) }
 
-func (f *Firewall) commit(gone, come []*svc.Route) error {
-	if err := f.conn.Flush(); err != nil {
-		return explain("write the nftables rules", err)
-	}
-	for _, t := range f.tables {
-		if t.committed != nil {
-			if err := t.committed(f.conn, gone, come); err != nil {
-				return explain("tidy table "+t.Name, err)
-			}
-		}
-	}
-	return nil
+// RulesCurrent reports whether the kernel has the shared table and the engine's, with exactly the fixed rules that
+// the config asks for. It reads no element, and changes nothing.
+func (f *Firewall) RulesCurrent() (bool, error) { return f.writer.RulesCurrent() }
+
+// Watch returns one that starts to listen with the next Sync. The caller must call Run.
+func (f *Firewall) Watch() (*Watch, error) { return f.writer.Watch() }
+
+// TakeNews returns what the watch has heard since the last call. The next Sync puts the tampered tables right.
+// A table whose repair the witness refuses is not among them, and stays pending for a later call.
+func (f *Firewall) TakeNews(witness repair.Witness) News {
+	return f.writer.TakeNews(func(table string) bool { return witness.Allows(repair.Rules, table) })
 }
 
 // Retired returns the frontends that a Sync has found in the kernel and removed, since the last
@@ -228,46 +201,19 @@ func (f *Firewall) Retired() []svc.Frontend {
 	return retired
 }
 
-func isOurs(table string) bool {
-	suffix, ok := strings.CutPrefix(table, sharedTable)
-	return ok && slices.Contains([]string{"", "-hostports", "-nftables", "-ipvs", "-userspace"}, suffix)
-}
-
-func ourTables(conn *nftables.Conn) (map[string]*nftables.Table, error) {
-	all, err := conn.ListTablesOfFamily(nftables.TableFamilyINet)
-	if err != nil {
-		return nil, explain("list the nftables tables", err)
-	}
-	ours := map[string]*nftables.Table{}
-	for _, t := range all {
-		if isOurs(t.Name) {
-			ours[t.Name] = t
-		}
-	}
-	return ours, nil
-}
-
 // Remove deletes every table of ours, and our rules in other programs' chains.
 func Remove() error {
-	conn, err := connect()
+	writer, err := nftable.NewWriter[*svc.Route](layout.IsOwnTable)
 	if err != nil {
 		return err
 	}
-	f := &Firewall{conn: conn}
-	defer f.Close()
-	tables, err := ourTables(conn)
-	if err != nil {
-		return err
-	}
-	for _, t := range tables {
-		conn.DelTable(t)
-	}
-	return errors.Join(f.commit(nil, nil), f.OpenForwarding(false), f.OpenLegacyForwarding(false))
+	defer writer.Close()
+	return errors.Join(writer.Sync(nil), foreign.OpenForwarding(nil, 0, false), foreign.OpenLegacyForwarding(nil, 0, false))
 }
 
 // Probe reports whether nftables can be used.
 func Probe() error {
-	conn, err := connect()
+	conn, err := nftable.Connect()
 	if err != nil {
 		return err
 	}

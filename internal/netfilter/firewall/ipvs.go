@@ -7,6 +7,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/netfilter/nftable"
 	"twill/internal/node/layout"
 	"twill/svc"
 )
@@ -15,50 +16,55 @@ import (
 // policy route that delivers them to the node, where IPVS can take them although no interface has
 // their address. What IPVS cannot express is left to exceptions, as in AddDNAT.
 func (f *Firewall) AddIPVS(serves func(*svc.Route) bool, exceptions func(*svc.Route) Translation) {
-	t, marks := f.dnatTable("ipvs", exceptions), f.config.Marks
-	t.refuseChain()
-	t.hook("deliver", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityDeliver)
-	t.hook("unmark", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityUnmark)
-	t.hook("leftover", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityLeftover)
+	f.setEngine("ipvs", func() *table { return f.ipvsTable(serves, exceptions) })
+}
+
+func (f *Firewall) ipvsTable(serves func(*svc.Route) bool, exceptions func(*svc.Route) Translation) *table {
+	t := f.dnatTable(layout.EngineTable("ipvs"), exceptions)
+	marks := f.config.Marks
+	refuseChain(t)
+	t.Hook("deliver", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityDeliver)
+	t.Hook("unmark", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityUnmark)
+	t.Hook("leftover", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityLeftover)
 	// IPVS routes the translated packet afresh, and would follow the mark back into the node.
-	t.rule("unmark", "the mark has done its work", clearMark(marks.Deliver|marks.Oversize))
+	t.Rule("unmark", "the mark has done its work", nftable.ClearMark(marks.Deliver|marks.Oversize))
 	// The node's own packets need the local route too: for an endpoint on one of the node's
 	// addresses, IPVS keeps the route that the packet came with. For any other, it sends the
 	// packet through the output hook again, mark and all.
-	t.hook("deliver-own", nftables.ChainTypeRoute, nftables.ChainHookOutput, priorityOwn)
-	t.hook("unmark-own", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityUnmark)
-	t.rule("unmark-own", "the mark has done its work", clearMark(marks.Deliver))
+	t.Hook("deliver-own", nftables.ChainTypeRoute, nftables.ChainHookOutput, priorityOwn)
+	t.Hook("unmark-own", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityUnmark)
+	t.Rule("unmark-own", "the mark has done its work", nftable.ClearMark(marks.Deliver))
 	for _, family := range f.families {
-		virtual := t.pin("virtual"+family.suffix, family.frontend()...)
-		isVirtual := joined([]clause{family.only(), member(virtual, family.frontend()...)})
-		if family.number == unix.NFPROTO_IPV4 {
-			t.rule("deliver", "IPVS cannot say 'too big' from an address that the node lacks",
-				family.only(), f.oversized(), member(virtual, family.frontend()...), setMark(marks.Oversize), verdict(expr.VerdictAccept))
+		virtual := t.Pin("virtual"+family.suffix, family.frontend()...)
+		isVirtual := nftable.Join(family.Only(), virtual.Has(family.frontend()...))
+		if family.Number == unix.NFPROTO_IPV4 {
+			t.Rule("deliver", "IPVS cannot say 'too big' from an address that the node lacks",
+				family.Only(), f.oversized(), virtual.Has(family.frontend()...), nftable.SetMark(marks.Oversize), nftable.Accept())
 		}
-		t.rule("deliver", "hand the packet to IPVS", isVirtual, setMark(marks.Deliver))
-		t.rule("deliver-own", "hand the packet to IPVS", isVirtual, setMark(marks.Deliver))
-		t.rule("leftover", "what IPVS passed on must not reach the node's sockets", isVirtual, isLocal(false, expr.CmpOpNeq), jump("refuse"))
-		t.each(family, func(r *svc.Route, key string, emit func(element)) {
+		t.Rule("deliver", "hand the packet to IPVS", isVirtual, nftable.SetMark(marks.Deliver))
+		t.Rule("deliver-own", "hand the packet to IPVS", isVirtual, nftable.SetMark(marks.Deliver))
+		t.Rule("leftover", "what IPVS passed on must not reach the node's sockets", isVirtual, nftable.IsLocal(false, expr.CmpOpNeq), nftable.Jump("refuse"))
+		each(t, family, func(r *svc.Route, key string, emit func(element)) {
 			if serves(r) {
-				emit(element{set: virtual, key: key})
+				emit(element{Set: virtual, Key: key})
 			}
 		})
 	}
 	f.hideDirectReplies(t)
-	f.tables = append(f.tables, t)
+	return t
 }
 
 // oversized matches an IPv4 datagram from outside that is too large for a pod and may not be
 // fragmented. TCP needs no such care, as the endpoint states its segment size; and a pod's packets
 // that look too large are several that the kernel has yet to cut.
-func (f *Firewall) oversized() clause {
-	length := payload(nftables.TypeInetService, expr.PayloadBaseNetworkHeader, 2)
+func (f *Firewall) oversized() nftable.Clause {
+	length := nftable.Payload(nftables.TypeInetService, expr.PayloadBaseNetworkHeader, 2)
 	dontFragment := []byte{0x40, 0}
-	flags := masked(payload(nftables.TypeInetService, expr.PayloadBaseNetworkHeader, 6), dontFragment, []byte{0, 0})
-	return joined([]clause{
-		equal(protocol(), unix.IPPROTO_UDP),
-		compare(length, expr.CmpOpGt, binary.BigEndian.AppendUint16(nil, uint16(f.config.MTU))),
-		equal(flags, dontFragment...),
-		linkName(expr.MetaKeyIIFNAME, expr.CmpOpNeq, layout.Bridge),
-	})
+	flags := nftable.Payload(nftables.TypeInetService, expr.PayloadBaseNetworkHeader, 6).Masked(dontFragment, []byte{0, 0})
+	return nftable.Join(
+		nftable.Protocol().Equals(unix.IPPROTO_UDP),
+		length.Compare(expr.CmpOpGt, binary.BigEndian.AppendUint16(nil, uint16(f.config.MTU))),
+		flags.Equals(dontFragment...),
+		nftable.LinkName(expr.MetaKeyIIFNAME, expr.CmpOpNeq, layout.Bridge),
+	)
 }

@@ -3,37 +3,43 @@ package firewall
 import (
 	"github.com/google/nftables/expr"
 
+	"twill/internal/netfilter/nftable"
 	"twill/svc"
 )
 
 // kubeProxyMark is on the packets that a kube-proxy beside us will masquerade itself.
 const kubeProxyMark = 0x4000
 
-func (f *Firewall) masquerade() clause { return clause{&expr.Masq{FullyRandom: f.config.FullyRandom}} }
+func (f *Firewall) masquerade() nftable.Clause {
+	return nftable.Clause{&expr.Masq{FullyRandom: f.config.FullyRandom}}
+}
 
 // serviceMasqueradeRules hide a service's client only where the reply would otherwise miss this
 // node, which has to undo the DNAT. They match on the connection's first destination, which works
 // for IPVS too: it does not set conntrack's DNAT bit.
-func (f *Firewall) serviceMasqueradeRules(t *table, family family, frontends *set) {
-	hairpin, keepSource := t.pin("hairpin"+family.suffix, family.saddr, family.daddr), t.pin("keep-source"+family.suffix, family.frontend()...)
-	hairpin.shared = true
+func (f *Firewall) serviceMasqueradeRules(t *table, family family, frontends *nftable.Set) {
+	hairpin, keepSource := t.Pin("hairpin"+family.suffix, family.Saddr, family.Daddr), t.Pin("keep-source"+family.suffix, family.frontend()...)
+	hairpin.Shared = true
 	const chain = "masquerade-service"
-	fromPod, accept := within(family.saddr, family.subnet), verdict(expr.VerdictAccept)
-	t.rule("postrouting", "connections to a service", family.only(), member(frontends, family.original()...), jump(chain))
-	t.rule(chain, "a pod reaches itself", family.only(), member(hairpin, family.saddr, family.daddr), f.masquerade())
-	t.rule(chain, "pod to pod keeps its source", family.only(), fromPod, within(family.daddr, family.network), accept)
-	t.rule(chain, "the node is the client", family.only(), isLocal(true, expr.CmpOpEq), f.masquerade())
-	t.rule(chain, "a pod leaves the network as it would without a service", family.only(), fromPod, verdict(expr.VerdictReturn))
-	t.rule(chain, "the endpoint is on this node and sees the client", family.only(), member(keepSource, family.original()...), accept)
-	t.rule(chain, "an outside client", family.only(), f.masquerade())
+	fromPod, accept := family.Saddr.Within(family.subnet), nftable.Accept()
+	t.Rule("postrouting", "connections to a service", family.Only(), frontends.Has(family.original()...), nftable.Jump(chain))
+	t.Rule(chain, "a pod reaches itself", family.Only(), hairpin.Has(family.Saddr, family.Daddr), f.masquerade())
+	t.Rule(chain, "pod to pod keeps its source", family.Only(), fromPod, family.Daddr.Within(family.network), accept)
+	t.Rule(chain, "the node is the client", family.Only(), nftable.IsLocal(true, expr.CmpOpEq), f.masquerade())
+	t.Rule(chain, "a pod leaves the network as it would without a service", family.Only(), fromPod, nftable.Return())
+	t.Rule(chain, "the endpoint is on this node and sees the client", family.Only(), keepSource.Has(family.original()...), accept)
+	t.Rule(chain, "an outside client", family.Only(), f.masquerade())
 
-	t.each(family, func(r *svc.Route, key string, emit func(element)) {
+	each(t, family, func(r *svc.Route, key string, emit func(element)) {
 		if r.KeepSource {
-			emit(element{set: keepSource, key: key})
+			emit(element{Set: keepSource, Key: key})
 		}
-		for _, endpoint := range r.Serving {
-			if addr := endpoint.Addr(); family.subnet.Contains(addr) {
-				emit(element{set: hairpin, key: string(appendAddr(appendAddr(nil, addr), addr))})
+		// Only a new connection meets these rules, so an endpoint that merely drains needs no element.
+		for _, targets := range [...][]svc.Target{r.Targets, r.Inside} {
+			for _, target := range targets {
+				if addr := target.Addr.Addr(); family.subnet.Contains(addr) {
+					emit(element{Set: hairpin, Key: string(appendAddr(appendAddr(nil, addr), addr))})
+				}
 			}
 		}
 	})
@@ -42,19 +48,19 @@ func (f *Firewall) serviceMasqueradeRules(t *table, family family, frontends *se
 // networkMasqueradeRules hide what leaves the pod network, and what enters it on the way to
 // another node.
 func (f *Firewall) networkMasqueradeRules(t *table, family family) {
-	leave := func(purpose string, clauses ...clause) {
-		t.rule("postrouting", purpose, family.only(), joined(clauses), verdict(expr.VerdictAccept))
+	leave := func(purpose string, clauses ...nftable.Clause) {
+		t.Rule("postrouting", purpose, family.Only(), nftable.Join(clauses...), nftable.Accept())
 	}
-	fromNetwork, toNetwork := within(family.saddr, family.network), within(family.daddr, family.network)
-	leave("left to kube-proxy", hasBits(mark(), kubeProxyMark))
-	leave("pod to pod", within(family.saddr, family.subnet), toNetwork)
-	leave("our pods see their clients", within(family.daddr, family.subnet))
-	leave("multicast", within(family.daddr, family.multicast))
+	fromNetwork, toNetwork := family.Saddr.Within(family.network), family.Daddr.Within(family.network)
+	leave("left to kube-proxy", nftable.Mark().HasBits(kubeProxyMark))
+	leave("pod to pod", family.Saddr.Within(family.subnet), toNetwork)
+	leave("our pods see their clients", family.Daddr.Within(family.subnet))
+	leave("multicast", family.Daddr.Within(family.multicast))
 	for _, except := range f.config.MasqueradeExcept {
-		if family.holds(except.Addr()) {
-			leave("an exception", fromNetwork, within(family.daddr, except))
+		if family.Holds(except.Addr()) {
+			leave("an exception", fromNetwork, family.Daddr.Within(except))
 		}
 	}
-	t.rule("postrouting", "leaving the pod network", family.only(), fromNetwork, f.masquerade())
-	t.rule("postrouting", "entering it for another node", family.only(), toNetwork, f.masquerade())
+	t.Rule("postrouting", "leaving the pod network", family.Only(), fromNetwork, f.masquerade())
+	t.Rule("postrouting", "entering it for another node", family.Only(), toNetwork, f.masquerade())
 }

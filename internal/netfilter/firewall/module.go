@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/linux/netns"
+	"twill/internal/netfilter/nftable"
 )
 
 // RequestBridgeNetfilter has the kernel load br_netfilter for the root of a user namespace, which it
@@ -28,6 +29,6 @@ func RequestBridgeNetfilter() {
 	info[bitmask] = bridged
 	table := conn.AddTable(&nftables.Table{Name: "probe", Family: nftables.TableFamilyIPv4})
 	chain := conn.AddChain(&nftables.Chain{Name: "probe", Table: table})
-	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: clause{&expr.Match{Name: "physdev", Info: &info}}})
+	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: nftable.Clause{&expr.Match{Name: "physdev", Info: &info}}})
 	_ = conn.Flush()
 }

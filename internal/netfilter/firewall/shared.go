@@ -8,50 +8,49 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/netfilter/nftable"
 	"twill/internal/node/layout"
 	"twill/svc"
 )
 
 // shared describes the table that does not depend on the engine.
 func (f *Firewall) shared() *table {
-	t := newTable(sharedTable)
-	t.chain("sources", "allowed", "guard", "masquerade-service")
-	t.refuseChain()
+	t := nftable.NewTable[*svc.Route](layout.SharedTable)
+	t.Unordered("allowed")
+	t.Chain("sources", "allowed", "guard", "masquerade-service")
+	refuseChain(t)
 	for _, at := range []struct {
 		name string
 		hook *nftables.ChainHook
 	}{{"prerouting", nftables.ChainHookPrerouting}, {"output", nftables.ChainHookOutput}} {
 		// A NAT chain sees only the first packet of a connection, so these cost the others nothing.
-		t.hook("sources-"+at.name, nftables.ChainTypeNAT, at.hook, prioritySources)
-		t.hook("guard-"+at.name, nftables.ChainTypeNAT, at.hook, priorityGuard)
-		t.rule("guard-"+at.name, "what no one has translated", jump("guard"))
+		t.Hook("sources-"+at.name, nftables.ChainTypeNAT, at.hook, prioritySources)
+		t.Hook("guard-"+at.name, nftables.ChainTypeNAT, at.hook, priorityGuard)
+		t.Rule("guard-"+at.name, "what no one has translated", nftable.Jump("guard"))
 	}
-	t.rule("sources", "a listed client goes on", jump("allowed"))
-	t.rule("sources", "any other hears nothing", verdict(expr.VerdictDrop))
+	t.Rule("sources", "a listed client goes on", nftable.Jump("allowed"))
+	t.Rule("sources", "any other hears nothing", nftable.Drop())
 
-	t.hook("admit", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmit)
-	t.hook("admitted", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmitted)
-	t.rule("admitted", "the mark must not reach a tunnel", hasBits(mark(), f.config.Marks.Admit), clearMark(f.config.Marks.Admit))
+	t.Hook("admit", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmit)
+	t.Hook("admitted", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmitted)
+	t.Rule("admitted", "the mark must not reach a tunnel", nftable.Mark().HasBits(f.config.Marks.Admit), nftable.ClearMark(f.config.Marks.Admit))
 
-	t.hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, prioritySNAT)
-	t.rule("postrouting", "what stays on the node keeps its source", linkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), verdict(expr.VerdictAccept))
+	t.Hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, prioritySNAT)
+	t.Rule("postrouting", "what stays on the node keeps its source", nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), nftable.Accept())
 
-	// Even an empty chain costs every packet a call.
-	if f.config.CountBytes {
-		t.hook("count-input", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityCount)
-		t.hook("count-postrouting", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, priorityCount)
-	}
+	t.Hook("count-input", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityCount)
+	t.Hook("count-postrouting", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, priorityCount)
 
 	f.martianRules(t, f.families[0])
 	for _, family := range f.families {
-		frontends := t.pin("frontends"+family.suffix, family.frontend()...)
-		frontends.stale = func(key []byte) {
-			if frontend, ok := parseFrontend(key); ok {
+		frontends := t.Pin("frontends"+family.suffix, family.frontend()...)
+		frontends.Stale = func(key string) {
+			if frontend, ok := parseFrontend([]byte(key)); ok {
 				f.retired = append(f.retired, frontend)
 			}
 		}
-		t.each(family, func(_ *svc.Route, key string, emit func(element)) { emit(element{set: frontends, key: key}) })
-		t.rule("admit", "service traffic may pass a host firewall", family.only(), member(frontends, family.original()...), setMark(f.config.Marks.Admit))
+		each(t, family, func(_ *svc.Route, key string, emit func(element)) { emit(element{Set: frontends, Key: key}) })
+		t.Rule("admit", "service traffic may pass a host firewall", family.Only(), frontends.Has(family.original()...), nftable.SetMark(f.config.Marks.Admit))
 
 		sourceRules(t, family)
 		f.trafficRules(t, family, frontends)
@@ -65,75 +64,75 @@ func (f *Firewall) shared() *table {
 }
 
 // each adds content for the routes of one family. It is given each one's frontend as a key.
-func (t *table) each(f family, content func(r *svc.Route, key string, emit func(element))) {
-	t.content = append(t.content, func(r *svc.Route, emit func(element)) {
-		if f.holds(r.Frontend.Addr.Addr()) {
+func each(t *table, f family, content func(r *svc.Route, key string, emit func(element))) {
+	t.Content(func(r *svc.Route, emit func(element)) {
+		if f.Holds(r.Frontend.Addr.Addr()) {
 			content(r, frontendKey(r.Frontend), emit)
 		}
 	})
 }
 
 // refuseChain adds a chain that tells the client at once. TCP gets a reset, since ICMP is rate-limited.
-func (t *table) refuseChain() {
-	t.chain("refuse")
-	t.rule("refuse", "refuse TCP", equal(protocol(), unix.IPPROTO_TCP), clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
-	t.rule("refuse", "refuse the rest", clause{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}})
+func refuseChain(t *table) {
+	t.Chain("refuse")
+	t.Rule("refuse", "refuse TCP", nftable.Protocol().Equals(unix.IPPROTO_TCP), nftable.Clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
+	t.Rule("refuse", "refuse the rest", nftable.Clause{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}})
 }
 
 // martianRules take back what route_localnet gives away. Ports on 127.0.0.1 need that setting,
 // which would also let neighbours reach whatever listens there.
 func (f *Firewall) martianRules(t *table, family family) {
 	loopback := netip.MustParsePrefix("127.0.0.0/8")
-	if !family.holds(loopback.Addr()) {
+	if !family.Holds(loopback.Addr()) {
 		return
 	}
-	exposed := linkName(expr.MetaKeyIIFNAME, expr.CmpOpEq, layout.Bridge)
+	exposed := nftable.LinkName(expr.MetaKeyIIFNAME, expr.CmpOpEq, layout.Bridge)
 	if f.config.LoopbackAnywhere {
-		exposed = linkName(expr.MetaKeyIIFNAME, expr.CmpOpNeq, "lo")
+		exposed = nftable.LinkName(expr.MetaKeyIIFNAME, expr.CmpOpNeq, "lo")
 	}
-	t.rule("sources-prerouting", "only the node may reach its loopback", family.only(), within(family.daddr, loopback), exposed, verdict(expr.VerdictDrop))
-	t.rule("sources-prerouting", "or speak as it", family.only(), within(family.saddr, loopback), exposed, verdict(expr.VerdictDrop))
+	t.Rule("sources-prerouting", "only the node may reach its loopback", family.Only(), family.Daddr.Within(loopback), exposed, nftable.Drop())
+	t.Rule("sources-prerouting", "or speak as it", family.Only(), family.Saddr.Within(loopback), exposed, nftable.Drop())
 }
 
 // sourceRules hold load-balancer addresses to their source ranges. There is a hashed set for each
 // prefix length in use, since one set of intervals is rebuilt whole at every change.
 func sourceRules(t *table, family family) {
-	restricted := t.pin("restricted"+family.suffix, family.frontend()...)
+	restricted := t.Pin("restricted"+family.suffix, family.frontend()...)
 	for _, chain := range []string{"sources-prerouting", "sources-output"} {
-		t.rule(chain, "frontends with source ranges", family.only(), member(restricted, family.frontend()...), jump("sources"))
+		t.Rule(chain, "frontends with source ranges", family.Only(), restricted.Has(family.frontend()...), nftable.Jump("sources"))
 	}
-	t.each(family, func(r *svc.Route, key string, emit func(element)) {
+	each(t, family, func(r *svc.Route, key string, emit func(element)) {
 		if len(r.SourceRanges) > 0 {
-			emit(element{set: restricted, key: key})
+			emit(element{Set: restricted, Key: key})
 		}
 		for _, p := range r.SourceRanges {
-			allowed := t.onDemand(fmt.Sprintf("allowed%s-%d", family.suffix, p.Bits()), func(s *set) {
-				fields := append(family.frontend(), leading(family.saddr, p.Bits()))
-				s.key = typeOf(fields...)
-				s.rules = []rule{newRule("allowed", fmt.Sprintf("ranges of length %d", p.Bits()), family.only(), member(s, fields...), verdict(expr.VerdictAccept))}
+			allowed := t.OnDemand(fmt.Sprintf("allowed%s-%d", family.suffix, p.Bits()), func(s *nftable.Set) {
+				fields := append(family.frontend(), family.Saddr.Leading(p.Bits()))
+				s.Key = nftable.TypeOf(fields...)
+				s.Rules = []nftable.Rule{nftable.NewRule("allowed", fmt.Sprintf("ranges of length %d", p.Bits()), family.Only(), s.Has(fields...), nftable.Accept())}
 			})
-			emit(element{set: allowed, key: string(appendAddr([]byte(key), p.Addr()))})
+			emit(element{Set: allowed, Key: string(appendAddr([]byte(key), p.Addr()))})
 		}
 	})
 }
 
 // guardRules turn away the new connections that no engine will serve. They come after DNAT, so
 // they see only what was not translated.
-func (f *Firewall) guardRules(t *table, family family, frontends *set) {
-	refused, dropped := t.pin("refused"+family.suffix, family.frontend()...), t.pin("dropped"+family.suffix, family.frontend()...)
-	t.rule("guard", "no endpoint on any node", family.only(), member(refused, family.frontend()...), jump("refuse"))
-	t.rule("guard", "none that this node may use", family.only(), member(dropped, family.frontend()...), verdict(expr.VerdictDrop))
+func (f *Firewall) guardRules(t *table, family family, frontends *nftable.Set) {
+	refused, dropped := t.Pin("refused"+family.suffix, family.frontend()...), t.Pin("dropped"+family.suffix, family.frontend()...)
+	t.Rule("guard", "no endpoint on any node", family.Only(), refused.Has(family.frontend()...), nftable.Jump("refuse"))
+	t.Rule("guard", "none that this node may use", family.Only(), dropped.Has(family.frontend()...), nftable.Drop())
 	for _, network := range f.config.ServiceNetworks {
-		if family.holds(network.Addr()) {
-			t.rule("guard", "left for IPVS", family.only(), member(frontends, family.frontend()...), verdict(expr.VerdictAccept))
-			t.rule("guard", "no such service or port", family.only(), within(family.daddr, network), jump("refuse"))
+		if family.Holds(network.Addr()) {
+			t.Rule("guard", "left for IPVS", family.Only(), frontends.Has(family.frontend()...), nftable.Accept())
+			t.Rule("guard", "no such service or port", family.Only(), family.Daddr.Within(network), nftable.Jump("refuse"))
 		}
 	}
-	t.each(family, func(r *svc.Route, key string, emit func(element)) {
+	each(t, family, func(r *svc.Route, key string, emit func(element)) {
 		if r.Drop {
-			emit(element{set: dropped, key: key})
+			emit(element{Set: dropped, Key: key})
 		} else if len(r.Targets) == 0 {
-			emit(element{set: refused, key: key})
+			emit(element{Set: refused, Key: key})
 		}
 	})
 }

@@ -5,10 +5,11 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/netfilter/nftable"
+	"twill/internal/node/layout"
 	"twill/svc"
 )
 
@@ -22,22 +23,22 @@ const mostCounted = 1 << 17
 // trafficRules count for each frontend that is in use. Packets make the elements, so services that
 // are idle cost nothing. Connections are counted where only their first packet passes; bytes cost
 // every packet of the node a look-up, and are counted only if that is asked for.
-func (f *Firewall) trafficRules(t *table, family family, frontends *set) {
-	counting := func(name string, key []field) clause {
-		counts := t.pin(name+family.suffix, key...)
-		counts.learned, counts.limit = true, mostCounted
-		loaded, _ := load(firstRegister, key...)
-		return joined([]clause{family.only(), member(frontends, key...), loaded, {&expr.Dynset{
-			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: counts.name, SrcRegKey: firstRegister, Timeout: trafficMemory, Exprs: []expr.Any{&expr.Counter{}},
-		}}})
+func (f *Firewall) trafficRules(t *table, family family, frontends *nftable.Set) {
+	counting := func(name string, key []nftable.Field) nftable.Clause {
+		counts := t.Pin(name+family.suffix, key...)
+		counts.Learned = mostCounted
+		loaded, _ := nftable.Load(nftable.FirstRegister, key...)
+		return nftable.Join(family.Only(), frontends.Has(key...), loaded, nftable.Clause{&expr.Dynset{
+			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: counts.Name, SrcRegKey: nftable.FirstRegister, Timeout: trafficMemory, Exprs: []expr.Any{&expr.Counter{}},
+		}})
 	}
 	connections := counting("connections", family.frontend())
-	t.rule("sources-prerouting", "count the connection", connections)
-	t.rule("sources-output", "count the connection", connections)
+	t.Rule("sources-prerouting", "count the connection", connections)
+	t.Rule("sources-output", "count the connection", connections)
 	if f.config.CountBytes {
 		packets := counting("traffic", family.original())
-		t.rule("count-input", "count what stays", packets)
-		t.rule("count-postrouting", "count what leaves", linkName(expr.MetaKeyOIFNAME, expr.CmpOpNeq, "lo"), packets)
+		t.Rule("count-input", "count what stays", packets)
+		t.Rule("count-postrouting", "count what leaves", nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpNeq, "lo"), packets)
 	}
 }
 
@@ -49,9 +50,9 @@ func ReadTraffic() (map[svc.Frontend]Traffic, error) {
 	all := map[svc.Frontend]Traffic{}
 	for _, name := range []string{"connections", "traffic"} {
 		for _, family := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
-			elements, err := readElements(&nftables.Set{Table: &newTable(sharedTable).Table, Name: name + suffixOf(family)})
+			elements, err := nftable.ReadElements(layout.SharedTable, name+suffixOf(family))
 			if err != nil && !errors.Is(err, unix.ENOENT) {
-				return nil, explain("read the services' counters", err)
+				return nil, nftable.Explain("read the services' counters", err)
 			}
 			for _, e := range elements {
 				frontend, ok := parseFrontend(e.Key)

@@ -7,7 +7,7 @@ import (
 
 	"twill/internal/linux/bridge"
 	"twill/internal/linux/kernel"
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/internal/node/layout"
 	"twill/internal/node/statefile"
 	"twill/internal/provision/takeover"
@@ -18,7 +18,7 @@ func IsNode(p layout.Paths) bool { return statefile.Exists(p.SubnetFile) }
 
 // CheckNode adds what only this machine can show.
 func (r *Report) CheckNode(p layout.Paths) error {
-	found, err := firewall.Survey()
+	found, err := foreign.Survey()
 	if err != nil {
 		return err
 	}
@@ -70,9 +70,9 @@ func (r *Report) checkPods(p layout.Paths) error {
 	return err
 }
 
-func (r *Report) noteMode(mode firewall.ProxyMode) {
+func (r *Report) noteMode(mode foreign.ProxyMode) {
 	engine := "nftables"
-	if mode == firewall.ProxyIPVS {
+	if mode == foreign.ProxyIPVS {
 		engine = "ipvs"
 		add(&r.Warnings, "From kube-proxy's IPVS mode, the connections that a node itself has open to a cluster IP break. Those of pods go on.")
 	}

@@ -11,14 +11,14 @@ import (
 
 	"sigs.k8s.io/yaml"
 
-	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
 	"twill/svc"
 )
 
 // proxyConfig is the part of a KubeProxyConfiguration that changes what happens to packets.
 type proxyConfig struct {
 	Kind                                   string
-	Mode                                   firewall.ProxyMode
+	Mode                                   foreign.ProxyMode
 	HealthzBindAddress, MetricsBindAddress string
 	NodePortAddresses                      []string
 	Conntrack                              struct{ MaxPerCore *int }
@@ -35,13 +35,13 @@ func (r *Report) ReadProxyConfig(text []byte) error {
 	if err := yaml.Unmarshal(text, &c); err != nil {
 		return fmt.Errorf("kube-proxy's config: %w", err)
 	}
-	c.Mode = cmp.Or(c.Mode, firewall.ProxyIPTables)
-	if c.Kind != "KubeProxyConfiguration" || !slices.Contains([]firewall.ProxyMode{firewall.ProxyIPTables, firewall.ProxyNFTables, firewall.ProxyIPVS}, c.Mode) {
+	c.Mode = cmp.Or(c.Mode, foreign.ProxyIPTables)
+	if c.Kind != "KubeProxyConfiguration" || !slices.Contains([]foreign.ProxyMode{foreign.ProxyIPTables, foreign.ProxyNFTables, foreign.ProxyIPVS}, c.Mode) {
 		return errors.New("kube-proxy's config is not a KubeProxyConfiguration for the iptables, nftables or ipvs mode")
 	}
 	r.noteMode(c.Mode)
 	r.Settings["services"] = "nftables"
-	if c.Mode == firewall.ProxyIPVS {
+	if c.Mode == foreign.ProxyIPVS {
 		r.Settings["services"] = "ipvs"
 		var scheduler svc.Scheduler
 		if err := scheduler.UnmarshalText([]byte(cmp.Or(c.IPVS.Scheduler, "rr"))); err != nil {
@@ -80,10 +80,10 @@ func (r *Report) readNodePorts(c proxyConfig) {
 	}
 	if len(ranges) > 0 {
 		r.Settings["nodeport-addresses"] = strings.Join(ranges, ",")
-	} else if c.Mode == firewall.ProxyNFTables || len(c.NodePortAddresses) > 0 {
+	} else if c.Mode == foreign.ProxyNFTables || len(c.NodePortAddresses) > 0 {
 		add(&r.Warnings, "kube-proxy serves node ports on each Node's primary address, and twill on all of its addresses. To limit that, set nodeport-addresses to the nodes' range.")
 	}
-	if on := c.IPTables.LocalhostNodePorts; c.Mode == firewall.ProxyIPTables && loopback && (on == nil || *on) {
+	if on := c.IPTables.LocalhostNodePorts; c.Mode == foreign.ProxyIPTables && loopback && (on == nil || *on) {
 		r.Settings["nodeport-loopback"] = "true"
 	}
 }

@@ -1,4 +1,4 @@
-package firewall
+package nftable
 
 import (
 	"errors"

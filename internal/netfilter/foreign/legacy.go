@@ -1,6 +1,7 @@
-package firewall
+package foreign
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -24,14 +25,14 @@ type legacyFamily struct {
 }
 
 // legacyFamilies returns those whose filter table is in use. Running the program would create it.
-func (f *Firewall) legacyFamilies() []legacyFamily {
+func legacyFamilies(networks []netip.Prefix) []legacyFamily {
 	var families []legacyFamily
 	for _, name := range []string{"ip", "ip6"} {
 		if !slices.Contains(legacyTableNames(name), "filter") {
 			continue
 		}
 		l := legacyFamily{program: name + "tables-legacy"}
-		for _, network := range f.config.Networks {
+		for _, network := range networks {
 			if network.Addr().Is4() == (name == "ip") {
 				l.network = network
 			}
@@ -72,16 +73,29 @@ func (l legacyFamily) list(chain string) ([]string, error) {
 	return strings.Split(strings.TrimSpace(string(out)), "\n"), err
 }
 
+// ListLegacy calls use with the lines of `iptables -S` for each table of legacy iptables. The family is "ip" or
+// "ip6". It returns the first failure to read a table.
+func ListLegacy(use func(family, table string, lines []string)) (failure error) {
+	for _, family := range []string{"ip", "ip6"} {
+		for _, name := range legacyTableNames(family) {
+			lines, err := legacyTable{legacyFamily{program: family + "tables-legacy"}, name}.list()
+			failure = cmp.Or(failure, err)
+			use(family, name, lines)
+		}
+	}
+	return failure
+}
+
 // OpenLegacyForwarding is OpenForwarding for legacy iptables.
-func (f *Firewall) OpenLegacyForwarding(open bool) error {
+func OpenLegacyForwarding(networks []netip.Prefix, admitMark uint32, open bool) error {
 	var errs []error
-	for _, l := range f.legacyFamilies() {
+	for _, l := range legacyFamilies(networks) {
 		var want []string
 		if open && l.network.IsValid() {
 			want = []string{
 				fmt.Sprintf("-A FORWARD -s %s %s -j ACCEPT", l.network, legacyComment),
 				fmt.Sprintf("-A FORWARD -d %s %s -j ACCEPT", l.network, legacyComment),
-				fmt.Sprintf("-A FORWARD -m mark --mark %#x/%#[1]x %s -j ACCEPT", f.config.Marks.Admit, legacyComment),
+				fmt.Sprintf("-A FORWARD -m mark --mark %#x/%#[1]x %s -j ACCEPT", admitMark, legacyComment),
 			}
 		}
 		switch err := l.open(want); {

@@ -1,4 +1,4 @@
-package firewall
+package foreign
 
 import (
 	"errors"
@@ -11,6 +11,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
+
+	"twill/internal/netfilter/nftable"
 )
 
 // chainsPerCommit bounds one transaction. kube-proxy leaves a chain for each endpoint.
@@ -19,14 +21,14 @@ const chainsPerCommit = 2000
 // Evict removes the rules of twill's predecessors, and reports whether there were any. Ours must be in
 // place: a translated connection goes on only while the node has some NAT chain.
 func Evict(p Predecessors) (found bool, err error) {
-	conn, err := connect()
+	conn, err := nftable.Connect()
 	if err != nil {
 		return false, err
 	}
 	defer func() { _ = conn.CloseLasting() }()
 	all, err := conn.ListChains()
 	if err != nil {
-		return false, explain("list the nftables chains", err)
+		return false, nftable.Explain("list the nftables chains", err)
 	}
 	byTable := map[nftables.Table]map[string]*nftables.Chain{}
 	for _, c := range all {
@@ -42,7 +44,7 @@ func Evict(p Predecessors) (found bool, err error) {
 		case "nat", "filter", "mangle":
 			note(evictChains(conn, chains, p.doomed()))
 		case "cni_hostport":
-			note(evictRules(conn, chains, func(r *nftables.Rule) bool { return slices.Contains(p.Portmap, commentOf(r)) }))
+			note(evictRules(conn, chains, func(r *nftables.Rule) bool { return slices.Contains(p.Portmap, nftable.CommentOf(r)) }))
 		case "kube-proxy", "flannel-ipv4", "flannel-ipv6":
 			if table.Name == "kube-proxy" && p.KubeProxy || table.Name != "kube-proxy" && p.FlannelMasquerade {
 				conn.DelTable(&table)

@@ -1,4 +1,6 @@
-package firewall
+// Package simulate runs a packet through netfilter's rules without sending it: the kernel's rules, every
+// program's, or those that twill would write.
+package simulate
 
 import (
 	"cmp"
@@ -11,6 +13,10 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/foreign"
+	"twill/internal/netfilter/nftable"
+	"twill/internal/node/layout"
 	"twill/svc"
 )
 
@@ -26,13 +32,13 @@ type Ruleset struct {
 
 // A base is a chain that hangs on a hook.
 type base struct {
-	*book
+	*table
 	*nftables.Chain
 }
 
-// A book is one table: of the kernel, of legacy iptables, or as twill would write it.
-type book struct {
-	table  *nftables.Table
+// A table is one table: of the kernel, of legacy iptables, or as twill would write it.
+type table struct {
+	header *nftables.Table
 	legacy bool
 	// chains holds every chain's name, and its rules once they are read.
 	chains map[string][]*nftables.Rule
@@ -40,7 +46,7 @@ type book struct {
 	find   func(set string, key []byte) (value []byte, found bool, err error)
 }
 
-func (b *book) rules(chain string) (_ []*nftables.Rule, err error) {
+func (b *table) rules(chain string) (_ []*nftables.Rule, err error) {
 	if b.chains[chain] == nil && b.read != nil {
 		b.chains[chain], err = b.read(chain)
 	}
@@ -49,7 +55,7 @@ func (b *book) rules(chain string) (_ []*nftables.Rule, err error) {
 
 // Live opens the rules that the kernel has, every program's.
 func Live() (*Ruleset, error) {
-	conn, err := connect()
+	conn, err := nftable.Connect()
 	if err != nil {
 		return nil, err
 	}
@@ -57,28 +63,22 @@ func Live() (*Ruleset, error) {
 	chains, err := conn.ListChains()
 	if err != nil {
 		s.Close()
-		return nil, explain("list the nftables chains", err)
+		return nil, nftable.Explain("list the nftables chains", err)
 	}
-	books := map[nftables.Table]*book{}
+	tables := map[nftables.Table]*table{}
 	for _, c := range chains {
-		if books[*c.Table] == nil {
-			books[*c.Table] = liveBook(conn, c.Table)
+		if tables[*c.Table] == nil {
+			tables[*c.Table] = liveTable(conn, c.Table)
 		}
-		s.add(books[*c.Table], c)
+		s.add(tables[*c.Table], c)
 	}
-	for _, family := range []string{"ip", "ip6"} {
-		for _, name := range legacyTableNames(family) {
-			rules, err := legacyTable{legacyFamily{program: family + "tables-legacy"}, name}.list()
-			s.Unread = cmp.Or(s.Unread, err)
-			s.addLegacy(family, name, rules)
-		}
-	}
+	s.Unread = foreign.ListLegacy(s.addLegacy)
 	return s, nil
 }
 
-func liveBook(conn *nftables.Conn, t *nftables.Table) *book {
-	return &book{
-		table: t, chains: map[string][]*nftables.Rule{},
+func liveTable(conn *nftables.Conn, t *nftables.Table) *table {
+	return &table{
+		header: t, chains: map[string][]*nftables.Rule{},
 		read: func(chain string) ([]*nftables.Rule, error) { return conn.GetRules(t, &nftables.Chain{Name: chain}) },
 		find: func(set string, key []byte) ([]byte, bool, error) {
 			found, err := conn.FindSetElements(&nftables.Set{Table: t, Name: set}, []nftables.SetElement{{Key: key}})
@@ -94,38 +94,26 @@ func liveBook(conn *nftables.Conn, t *nftables.Table) *book {
 
 // Planned returns the rules that a node should have for some routes. Whatever its engine, each route
 // is translated to its endpoints.
-func Planned(c Config, routes []*svc.Route) *Ruleset {
-	f := describe(c)
-	f.AddDNAT("nftables", func(r *svc.Route) Translation {
-		if r.Kind == svc.HostPort {
-			return Translation{}
-		}
-		return Translation{Targets: r.Targets, Inside: r.Inside}
-	})
+func Planned(c firewall.Config, routes []*svc.Route) *Ruleset {
 	s := new(Ruleset)
-	for _, t := range f.tables {
-		type key struct{ set, key string }
-		values := map[key]string{}
-		t.holders = map[element]int{}
-		t.count(routes, +1, func(e element) { values[key{e.set.name, e.key}] = e.value })
-		b := &book{table: &t.Table, chains: map[string][]*nftables.Rule{}, find: func(set string, k []byte) ([]byte, bool, error) {
-			value, found := values[key{set, string(k)}]
+	for _, plan := range firewall.Plan(c, routes) {
+		b := &table{header: plan.Table, chains: map[string][]*nftables.Rule{}}
+		b.find = func(set string, key []byte) ([]byte, bool, error) {
+			value, found := plan.Values[set][string(key)]
 			return []byte(value), found, nil
-		}}
-		wanted := t.wantedRules()
-		for _, chain := range t.chains {
+		}
+		for _, chain := range plan.Chains {
 			s.add(b, chain)
-			for _, r := range wanted[chain.Name] {
-				b.chains[chain.Name] = append(b.chains[chain.Name], r.in(chain))
-			}
+			b.chains[chain.Name] = plan.Rules[chain.Name]
 		}
 	}
 	return s
 }
 
-func (s *Ruleset) add(b *book, c *nftables.Chain) {
+func (s *Ruleset) add(b *table, c *nftables.Chain) {
 	const dormant = unix.NFT_TABLE_F_DORMANT
-	if b.chains[c.Name] = nil; c.Hooknum != nil && c.Priority != nil && b.table.Flags&dormant == 0 {
+	b.chains[c.Name] = nil
+	if c.Hooknum != nil && c.Priority != nil && b.header.Flags&dormant == 0 {
 		s.bases = append(s.bases, base{b, c})
 	}
 }
@@ -139,11 +127,11 @@ func (s *Ruleset) Close() {
 
 // Serves reports whether twill's shared table knows a frontend.
 func (s *Ruleset) Serves(f svc.Frontend) bool {
-	i := slices.IndexFunc(s.bases, func(b base) bool { return b.table.Name == sharedTable })
+	i := slices.IndexFunc(s.bases, func(b base) bool { return b.header.Name == layout.SharedTable })
 	if i < 0 {
 		return false
 	}
-	_, found, _ := s.bases[i].find("frontends"+suffixOf(f.Addr.Addr()), []byte(frontendKey(f))) // What cannot be read is not known.
+	_, found, _ := s.bases[i].find(firewall.FrontendElement(f)) // What cannot be read is not known.
 	return found
 }
 
@@ -176,9 +164,9 @@ type Verdict struct {
 // Run takes a packet through the chains of one hook, in the kernel's order.
 func (s *Ruleset) Run(hook Hook, p Packet) Verdict {
 	chains := slices.DeleteFunc(slices.Clone(s.bases), func(b base) bool {
-		family := byte(b.table.Family)
+		family := byte(b.header.Family)
 		return *b.Hooknum != nftables.ChainHook(hook) || family != unix.NFPROTO_INET && family != p.family() ||
-			p.ForIPVS && (*b.Priority >= priorityIPVS || b.Type == nftables.ChainTypeNAT)
+			p.ForIPVS && (*b.Priority >= firewall.PriorityIPVS || b.Type == nftables.ChainTypeNAT)
 	})
 	// Every NAT chain is called from the one place where the kernel translates.
 	place := func(b base) nftables.ChainPriority {
@@ -199,7 +187,7 @@ func (s *Ruleset) Run(hook Hook, p Packet) Verdict {
 			continue
 		}
 		m.base, m.Unsure = b, false
-		if m.chain(b.Name, 0) == expr.VerdictReturn && drops(b.Chain) {
+		if m.chain(b.Name, 0) == expr.VerdictReturn && nftable.DropsByDefault(b.Chain) {
 			m.Fate, m.By = Dropped, m.cause(b.Name, nil)
 		}
 		if m.Fate != Passes {
@@ -237,19 +225,19 @@ type Cause struct {
 }
 
 func (m *machine) cause(chain string, r *nftables.Rule) Cause {
-	b := m.base.book
-	c := Cause{Owner: NFT, Table: b.table.Name, Chain: chain, Family: map[nftables.TableFamily]string{
+	b := m.base.table
+	c := Cause{Owner: NFT, Table: b.header.Name, Chain: chain, Family: map[nftables.TableFamily]string{
 		nftables.TableFamilyINet: "inet", nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6",
-	}[b.table.Family]}
+	}[b.header.Family]}
 	if r != nil {
-		c.Handle, c.Comment, c.Map = r.Handle, commentOf(r), m.lastMap
+		c.Handle, c.Comment, c.Map = r.Handle, nftable.CommentOf(r), m.lastMap
 	}
 	if c.Family != "inet" && m.base.Name == strings.ToUpper(m.base.Name) && slices.Contains([]string{"filter", "nat", "mangle", "raw", "security"}, c.Table) {
 		c.Owner, c.Program = IPTables, c.Family+map[bool]string{false: "tables-nft", true: "tables-legacy"}[b.legacy]
 	}
 	has := func(chain string) bool { _, ok := b.chains[chain]; return ok }
 	switch {
-	case isOurs(c.Table):
+	case layout.IsOwnTable(c.Table):
 		c.Owner = Twill
 		c.Comment, _, _ = strings.Cut(c.Comment, " #")
 	case c.Table == "firewalld" || has("FORWARD_ZONES"):

@@ -1,4 +1,4 @@
-package firewall
+package simulate
 
 import (
 	"encoding/binary"
@@ -11,20 +11,19 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"github.com/google/nftables/xt"
-
 	"golang.org/x/sys/unix"
 
 	"twill/internal/ipmath"
-
+	"twill/internal/netfilter/nftable"
 	"twill/svc"
 )
 
 // addLegacy takes in a table of legacy iptables, with each rule as nftables would have it.
-func (s *Ruleset) addLegacy(familyName, name string, lines listing) {
-	b := &book{table: &nftables.Table{Name: name, Family: nftables.TableFamilyIPv4}, legacy: true, chains: map[string][]*nftables.Rule{}}
+func (s *Ruleset) addLegacy(familyName, name string, lines []string) {
+	b := &table{header: &nftables.Table{Name: name, Family: nftables.TableFamilyIPv4}, legacy: true, chains: map[string][]*nftables.Rule{}}
 	everywhere := ipmath.Default(netip.IPv4Unspecified())
 	if familyName == "ip6" {
-		b.table.Family, everywhere = nftables.TableFamilyIPv6, ipmath.Default(netip.IPv6Unspecified())
+		b.header.Family, everywhere = nftables.TableFamilyIPv6, ipmath.Default(netip.IPv6Unspecified())
 	}
 	hooks := map[string]Hook{"PREROUTING": Prerouting, "INPUT": Input, "FORWARD": Forward, "OUTPUT": Output, "POSTROUTING": Postrouting}
 	priority := map[string]nftables.ChainPriority{"raw": -300, "mangle": -150, "nat": 100, "security": 50}[name]
@@ -42,7 +41,7 @@ func (s *Ruleset) addLegacy(familyName, name string, lines listing) {
 		case len(words) == 2 && words[0] == "-N":
 			b.chains[words[1]] = nil
 		case len(words) >= 2 && words[0] == "-A":
-			r := legacyRule(b, familyOf(everywhere, everywhere), words[2:])
+			r := legacyRule(b, nftable.FamilyOf(everywhere.Addr()), words[2:])
 			r.Handle = uint64(len(b.chains[words[1]]) + 1)
 			b.chains[words[1]] = append(b.chains[words[1]], r)
 		}
@@ -75,9 +74,9 @@ func splitRule(line string) (words []string) {
 }
 
 // unknowable is a test that no packet can be judged by.
-func unknowable() clause { return clause{&expr.Match{}} }
+func unknowable() nftable.Clause { return nftable.Clause{&expr.Match{}} }
 
-func legacyRule(b *book, f family, words []string) *nftables.Rule {
+func legacyRule(b *table, f nftable.Family, words []string) *nftables.Rule {
 	r, inverted := new(nftables.Rule), false
 	for i := 0; i < len(words); i++ {
 		option, value := words[i], ""
@@ -104,7 +103,7 @@ func legacyRule(b *book, f family, words []string) *nftables.Rule {
 	return r
 }
 
-func legacyTarget(b *book, option, name string) expr.Any {
+func legacyTarget(b *table, option, name string) expr.Any {
 	if kind, ok := map[string]expr.VerdictKind{"ACCEPT": expr.VerdictAccept, "DROP": expr.VerdictDrop, "RETURN": expr.VerdictReturn}[name]; ok {
 		return &expr.Verdict{Kind: kind}
 	}
@@ -114,52 +113,52 @@ func legacyTarget(b *book, option, name string) expr.Any {
 	return &expr.Target{Name: name}
 }
 
-func legacyMatch(f family, option, value string, inverted bool) clause {
+func legacyMatch(f nftable.Family, option, value string, inverted bool) nftable.Clause {
 	op := map[bool]expr.CmpOp{false: expr.CmpOpEq, true: expr.CmpOpNeq}[inverted]
 	switch option {
 	case "-s", "-d":
-		if p, err := netip.ParsePrefix(value); err == nil && f.holds(p.Addr()) {
-			return compare(leading(map[string]field{"-s": f.saddr, "-d": f.daddr}[option], p.Bits()), op, p.Masked().Addr().AsSlice())
+		if p, err := netip.ParsePrefix(value); err == nil && f.Holds(p.Addr()) {
+			return map[string]nftable.Field{"-s": f.Saddr, "-d": f.Daddr}[option].Leading(p.Bits()).Compare(op, p.Masked().Addr().AsSlice())
 		}
 	case "-i", "-o":
 		name, isStart := strings.CutSuffix(value, "+")
 		if !isStart {
 			name += "\x00"
 		}
-		return compare(meta(nftables.TypeIFName, map[string]expr.MetaKey{"-i": expr.MetaKeyIIFNAME, "-o": expr.MetaKeyOIFNAME}[option]), op, []byte(name))
+		return nftable.Meta(nftables.TypeIFName, map[string]expr.MetaKey{"-i": expr.MetaKeyIIFNAME, "-o": expr.MetaKeyOIFNAME}[option]).Compare(op, []byte(name))
 	case "-p":
 		if value == "4" || value == "ipencap" || value == "ipv4" {
-			return compare(protocol(), op, []byte{unix.IPPROTO_IPIP})
+			return nftable.Protocol().Compare(op, []byte{unix.IPPROTO_IPIP})
 		}
 		var p svc.Protocol
 		if p.UnmarshalText([]byte(value)) != nil {
-			return compare(protocol(), op, []byte{0}) // No packet that is asked about has it.
+			return nftable.Protocol().Compare(op, []byte{0}) // No packet that is asked about has it.
 		}
-		return compare(protocol(), op, []byte{p.Number()})
+		return nftable.Protocol().Compare(op, []byte{p.Number()})
 	case "--dport", "--sport":
 		bounds := strings.Split(value, ":")
 		low, badLow := strconv.ParseUint(bounds[0], 10, 16)
 		high, badHigh := strconv.ParseUint(bounds[len(bounds)-1], 10, 16)
-		if port := payload(nftables.TypeInetService, expr.PayloadBaseTransportHeader, map[string]uint32{"--dport": 2}[option]); badLow == nil && badHigh == nil {
-			return append(port.load(firstRegister), &expr.Range{
-				Op: op, Register: firstRegister, FromData: binary.BigEndian.AppendUint16(nil, uint16(low)), ToData: binary.BigEndian.AppendUint16(nil, uint16(high)),
+		if port := nftable.Payload(nftables.TypeInetService, expr.PayloadBaseTransportHeader, map[string]uint32{"--dport": 2}[option]); badLow == nil && badHigh == nil {
+			return append(port.Load(nftable.FirstRegister), &expr.Range{
+				Op: op, Register: nftable.FirstRegister, FromData: binary.BigEndian.AppendUint16(nil, uint16(low)), ToData: binary.BigEndian.AppendUint16(nil, uint16(high)),
 			})
 		}
 	case "--mark":
 		parts := append(strings.Split(value, "/"), "0xffffffff")
 		bits, badBits := strconv.ParseUint(parts[0], 0, 32)
 		if mask, err := strconv.ParseUint(parts[1], 0, 32); err == nil && badBits == nil {
-			return compare(masked(mark(), hostOrder(uint32(mask)), hostOrder(0)), op, hostOrder(uint32(bits)))
+			return nftable.Mark().Masked(nftable.HostOrder(uint32(mask)), nftable.HostOrder(0)).Compare(op, nftable.HostOrder(uint32(bits)))
 		}
 	case "--ctstate", "--state":
 		info := xt.ConntrackMtinfo2{StateMask: bitsOf(value, "INVALID", "ESTABLISHED", "RELATED", "NEW", "", "", "SNAT", "DNAT")}
 		if info.MatchFlags = uint16(xt.ConntrackState); inverted {
 			info.InvertFlags = info.MatchFlags
 		}
-		return clause{&expr.Match{Info: &info}}
+		return nftable.Clause{&expr.Match{Info: &info}}
 	case "--dst-type":
 		if !inverted {
-			return clause{&expr.Match{Info: &xt.AddrTypeV1{Dest: 1 | bitsOf(value, "UNSPEC", "UNICAST", "LOCAL")}}}
+			return nftable.Clause{&expr.Match{Info: &xt.AddrTypeV1{Dest: 1 | bitsOf(value, "UNSPEC", "UNICAST", "LOCAL")}}}
 		}
 	}
 	return unknowable()

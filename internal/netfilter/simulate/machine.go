@@ -1,4 +1,4 @@
-package firewall
+package simulate
 
 import (
 	"bytes"
@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
 )
 
 // deepestJump is the kernel's limit.
@@ -61,7 +62,7 @@ func (m *machine) chain(name string, depth int) expr.VerdictKind {
 		}
 		switch o.Kind {
 		case expr.VerdictAccept:
-			if m.base.Type == nftables.ChainTypeNAT && (m.translated || isOurs(m.base.table.Name)) {
+			if m.base.Type == nftables.ChainTypeNAT && (m.translated || layout.IsOwnTable(m.base.header.Name)) {
 				m.NAT = m.cause(name, rules[i])
 			}
 			return o.Kind

@@ -1,4 +1,4 @@
-package firewall
+package simulate
 
 import (
 	"cmp"
@@ -10,6 +10,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/netfilter/nftable"
 	"twill/svc"
 )
 
@@ -130,7 +131,7 @@ func (m *machine) load(e expr.Any) (register uint32, value []byte, isLoad bool) 
 	p := m.Packet
 	slot := func(modulus, offset uint32) []byte {
 		m.Slots = max(m.Slots, modulus)
-		return hostOrder(p.Slot%max(modulus, 1) + offset)
+		return nftable.HostOrder(p.Slot%max(modulus, 1) + offset)
 	}
 	switch e := e.(type) {
 	case *expr.Immediate:
@@ -146,7 +147,7 @@ func (m *machine) load(e expr.Any) (register uint32, value []byte, isLoad bool) 
 		return e.Register, p.conntrack(e), !e.SourceRegister
 	case *expr.Fib:
 		if side := map[bool]netip.AddrPort{true: p.From, false: p.To}[e.FlagSADDR]; e.ResultADDRTYPE {
-			value = hostOrder(p.typeOf(side))
+			value = nftable.HostOrder(p.typeOf(side))
 		}
 		return e.Register, value, true
 	case *expr.Numgen:
@@ -164,9 +165,9 @@ func (m *machine) meta(key expr.MetaKey) []byte {
 	name := func(link string) []byte { return append([]byte(link), make([]byte, unix.IFNAMSIZ)...)[:unix.IFNAMSIZ] }
 	index := func(link string) []byte {
 		if found, err := net.InterfaceByName(link); err == nil {
-			return hostOrder(uint32(found.Index))
+			return nftable.HostOrder(uint32(found.Index))
 		}
-		return hostOrder(0)
+		return nftable.HostOrder(0)
 	}
 	switch key {
 	case expr.MetaKeyNFPROTO:
@@ -178,7 +179,7 @@ func (m *machine) meta(key expr.MetaKey) []byte {
 	case expr.MetaKeyPKTTYPE:
 		return []byte{unix.PACKET_HOST}
 	case expr.MetaKeyMARK:
-		return hostOrder(p.Mark)
+		return nftable.HostOrder(p.Mark)
 	case expr.MetaKeyPRIORITY:
 		return m.priority[:]
 	case expr.MetaKeyIIFNAME:
@@ -197,9 +198,9 @@ func (m *machine) meta(key expr.MetaKey) []byte {
 func (p Packet) conntrack(e *expr.Ct) []byte {
 	switch {
 	case e.Key == expr.CtKeySTATE:
-		return hostOrder(p.states() & (expr.CtStateBitNEW | expr.CtStateBitESTABLISHED))
+		return nftable.HostOrder(p.states() & (expr.CtStateBitNEW | expr.CtStateBitESTABLISHED))
 	case e.Key == expr.CtKeySTATUS:
-		return hostOrder(map[bool]uint32{true: dnatStatus}[p.translated()])
+		return nftable.HostOrder(map[bool]uint32{true: nftable.StatusDNAT}[p.translated()])
 	case e.Direction != 0:
 		return nil
 	case e.Key == expr.CtKeyDSTIP || e.Key == expr.CtKeyDSTIP6 || e.Key == expr.CtKeyDST:

@@ -1,4 +1,4 @@
-package firewall
+package foreign
 
 import (
 	"crypto/sha512"
@@ -6,6 +6,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/google/nftables"
+
+	"twill/internal/netfilter/nftable"
 	"twill/internal/node/layout"
 )
 
@@ -35,16 +38,19 @@ type Findings struct {
 
 // Survey reads nftables and legacy iptables, and changes nothing.
 func Survey() (f Findings, err error) {
-	conn, err := connect()
+	conn, err := nftable.Connect()
 	if err != nil {
 		return f, err
 	}
 	defer func() { _ = conn.CloseLasting() }()
 	chains, err := conn.ListChains()
 	if err != nil {
-		return f, explain("list the nftables chains", err)
+		return f, nftable.Explain("list the nftables chains", err)
 	}
 	for _, c := range chains {
+		if engine := layout.EngineOfTable(c.Table.Name); engine != "" && c.Table.Family == nftables.TableFamilyINet {
+			f.Engine = engine
+		}
 		f.note(c.Table.Name, c.Name)
 	}
 	for _, t := range legacyTables() {
@@ -63,9 +69,7 @@ func (f *Findings) note(table, chain string) {
 	if table == "kube-proxy" && strings.HasPrefix(chain, "service-") && strings.Contains(chain, "/") || strings.HasPrefix(chain, "KUBE-SVC-") {
 		f.KubeProxyLoaded = true
 	}
-	switch engine, ours := strings.CutPrefix(table, sharedTable+"-"); {
-	case ours && engine != "hostports":
-		f.Engine = engine
+	switch {
 	case table == "kube-proxy":
 		f.KubeProxy = ProxyNFTables
 	case chain == "KUBE-NODE-PORT":

@@ -1,0 +1,151 @@
+package nftable
+
+import (
+	"errors"
+	"reflect"
+	"slices"
+
+	"github.com/google/nftables"
+)
+
+// A shape is a table in the kernel, less its elements.
+type shape struct {
+	rules map[string][]string
+	sets  []string
+}
+
+// errMisshapen marks a table that only a fresh start can put right.
+var errMisshapen = errors.New("it is not as it was written")
+
+// sync queues what turns the table in the kernel, which may be nil, into one with the wanted elements. With
+// rewrite, it trusts nothing of what is there.
+func (t *Table[T]) sync(b *batch, want map[*Set][]Element, inKernel *nftables.Table, rewrite bool) error {
+	t.forget()
+	c := newChange()
+	var unknown []string
+	have, err := t.readShape(b.Conn, inKernel)
+	switch {
+	case inKernel == nil:
+	case errors.Is(err, errMisshapen), rewrite:
+		b.DelTable(t.table)
+	case err != nil:
+		return err
+	default:
+		t.written = have.rules
+		for _, name := range have.sets {
+			s := t.sets[name]
+			if s == nil {
+				unknown = append(unknown, name)
+				continue
+			}
+			s.present = true
+			if want[s], err = t.compareElements(s, want[s], c); err != nil {
+				return err
+			}
+		}
+	}
+	for _, elements := range want {
+		for _, e := range elements {
+			c.put(e)
+		}
+	}
+	if err := t.write(b, c); err != nil || !t.wanted() {
+		return err
+	}
+	for _, name := range unknown {
+		b.DelSet(&nftables.Set{Table: t.table, Name: name})
+	}
+	return nil
+}
+
+// compareElements notes what a set has too much of, and returns what it lacks.
+func (t *Table[T]) compareElements(s *Set, want []Element, c change) ([]Element, error) {
+	if s.Learned > 0 || !s.wanted() {
+		return nil, nil
+	}
+	elements, err := ReadElements(t.table.Name, s.Name)
+	if err != nil {
+		return nil, err
+	}
+	have := s.decode(elements)
+	missing := slices.DeleteFunc(want, func(e Element) bool {
+		value, found := have[e.Key]
+		if !found || string(value) != e.Value {
+			return false
+		}
+		delete(have, e.Key)
+		return true
+	})
+	for key := range have {
+		c.take(s, key)
+		if s.Stale != nil {
+			s.Stale(key)
+		}
+	}
+	return missing, nil
+}
+
+// rulesCurrent reports whether the kernel's table has the fixed rules and no others in their chains.
+func (t *Table[T]) rulesCurrent(conn *nftables.Conn, inKernel *nftables.Table) (bool, error) {
+	have, err := t.readShape(conn, inKernel)
+	if errors.Is(err, errMisshapen) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	want := t.wantedRules()
+	for _, chain := range t.chains {
+		if !t.unordered[chain.Name] && !slices.Equal(have.rules[chain.Name], comments(want[chain.Name])) {
+			return false, nil
+		}
+	}
+	return true, nil
+}
+
+func (t *Table[T]) readShape(conn *nftables.Conn, inKernel *nftables.Table) (shape, error) {
+	have := shape{rules: map[string][]string{}}
+	if inKernel == nil || inKernel.Flags != 0 {
+		return have, errMisshapen
+	}
+	chains, err := conn.ListChainsOfTableFamily(t.table.Family)
+	if err != nil {
+		return have, err
+	}
+	for _, chain := range chains {
+		if chain.Table.Name != t.table.Name {
+			continue
+		}
+		if !slices.ContainsFunc(t.chains, func(c *nftables.Chain) bool { return sameChain(c, chain) }) {
+			return have, errMisshapen
+		}
+		rules, err := conn.GetRules(t.table, chain)
+		if err != nil {
+			return have, err
+		}
+		var texts []string
+		for _, r := range rules {
+			texts = append(texts, CommentOf(r))
+		}
+		if t.unordered[chain.Name] {
+			slices.Sort(texts)
+		}
+		have.rules[chain.Name] = texts
+	}
+	sets, err := conn.GetSets(t.table)
+	for _, found := range sets {
+		if s := t.sets[found.Name]; found.Anonymous || s != nil && !sameSet(s, found) {
+			return have, errMisshapen
+		}
+		have.sets = append(have.sets, found.Name)
+	}
+	return have, err
+}
+
+func sameSet(s *Set, found *nftables.Set) bool {
+	return found.KeyType.Bytes == s.Key.Bytes && found.IsMap == s.isMap() && found.Interval == s.Intervals
+}
+
+func sameChain(a, b *nftables.Chain) bool {
+	return a.Name == b.Name && a.Type == b.Type && reflect.DeepEqual(a.Hooknum, b.Hooknum) &&
+		reflect.DeepEqual(a.Priority, b.Priority) && reflect.DeepEqual(a.Policy, b.Policy)
+}

@@ -1,0 +1,133 @@
+package nftable
+
+import (
+	"bytes"
+	"slices"
+
+	"github.com/google/nftables"
+)
+
+// A Set is an nftables set or map. Unless it is pinned, it exists only while it has an element.
+type Set struct {
+	Name string
+	// Key is the type of the keys, and Data that of a map's values.
+	Key, Data nftables.SetDatatype
+	// Rules come and go with the set.
+	Rules []Rule
+	// Shared says that several items may need the same element.
+	Shared bool
+	// Intervals says that each key is made by Interval. The kernel refuses intervals that overlap.
+	Intervals bool
+	// Learned, if set, is how many elements packets may put in the set. An Element with no key keeps it in use.
+	Learned uint32
+	// Stale, if set, hears of each key that a Sync removes.
+	Stale func(key string)
+
+	pinned  bool
+	uses    int
+	present bool
+}
+
+// An Element is what an item needs in a set. Key and Value are as the registers hold them, so each field of a
+// concatenation is padded to four bytes.
+type Element struct {
+	Set        *Set
+	Key, Value string
+}
+
+// Interval returns the key for the values from first to last, both included. In a concatenation, each field has
+// a range of its own.
+func Interval(first, last []byte) string { return string(first) + string(last) }
+
+func (s *Set) wanted() bool { return s.pinned || s.uses > 0 }
+
+func (s *Set) isMap() bool { return s.Data.Bytes > 0 }
+
+// hasBounds reports a set of intervals of one field. The kernel keeps each as two elements: its first value, and
+// the value after its last.
+func (s *Set) hasBounds() bool {
+	return s.Intervals && len(nftables.ConcatSetTypeElements(s.Key)) == 1
+}
+
+func (s *Set) in(t *nftables.Table) *nftables.Set {
+	return &nftables.Set{
+		Table:         t,
+		Name:          s.Name,
+		KeyType:       s.Key,
+		DataType:      s.Data,
+		IsMap:         s.isMap(),
+		Interval:      s.Intervals,
+		Concatenation: s.Intervals && !s.hasBounds(),
+		Dynamic:       s.Learned > 0,
+		HasTimeout:    s.Learned > 0,
+		Size:          s.Learned,
+	}
+}
+
+// encode appends the kernel's form of an element.
+func (s *Set) encode(list []nftables.SetElement, key, value string) []nftables.SetElement {
+	e := nftables.SetElement{Key: []byte(key)}
+	if value != "" {
+		e.Val = []byte(value)
+	}
+	if !s.Intervals {
+		return append(list, e)
+	}
+	last := []byte(key[len(key)/2:])
+	e.Key = e.Key[:len(key)/2]
+	if !s.hasBounds() {
+		e.KeyEnd = last
+		return append(list, e)
+	}
+	list = append(list, e)
+	if wrapped := step(last, +1); wrapped {
+		return list // An interval that reaches the highest value has no end.
+	}
+	return append(list, nftables.SetElement{Key: last, IntervalEnd: true})
+}
+
+// decode returns the values of the kernel's elements, by key.
+func (s *Set) decode(list []nftables.SetElement) map[string][]byte {
+	values := make(map[string][]byte, len(list))
+	if !s.hasBounds() {
+		for _, e := range list {
+			values[Interval(e.Key, e.KeyEnd)] = e.Val // A plain element has no end.
+		}
+		return values
+	}
+	var ends [][]byte
+	for _, e := range list {
+		if e.IntervalEnd {
+			ends = append(ends, e.Key)
+		}
+	}
+	slices.SortFunc(ends, bytes.Compare)
+	for _, e := range list {
+		if e.IntervalEnd {
+			continue
+		}
+		next, touches := slices.BinarySearchFunc(ends, e.Key, bytes.Compare)
+		if touches {
+			next++
+		}
+		last := make([]byte, len(e.Key))
+		if next < len(ends) {
+			copy(last, ends[next])
+		}
+		step(last, -1)
+		values[Interval(e.Key, last)] = e.Val
+	}
+	return values
+}
+
+// step adds +1 or -1 to a big-endian number.
+func step(number []byte, by int) (wrapped bool) {
+	for i := len(number) - 1; i >= 0; i-- {
+		sum := int(number[i]) + by
+		number[i] = byte(sum)
+		if sum >= 0 && sum <= 0xff {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,26 @@
+package layout
+
+import "strings"
+
+// The nftables tables that twill owns, all of the inet family. Each engine has one more.
+const (
+	SharedTable    = "twill"
+	HostPortsTable = "twill-hostports"
+)
+
+// EngineTable returns the name of a service engine's table.
+func EngineTable(engine string) string { return SharedTable + "-" + engine }
+
+// EngineOfTable returns the service engine that has a table of that name, or "".
+func EngineOfTable(table string) string {
+	engine, ok := strings.CutPrefix(table, SharedTable+"-")
+	if ok && (engine == "nftables" || engine == "ipvs" || engine == "userspace") {
+		return engine
+	}
+	return ""
+}
+
+// IsOwnTable reports whether a table's name is one of twill's.
+func IsOwnTable(table string) bool {
+	return table == SharedTable || table == HostPortsTable || EngineOfTable(table) != ""
+}
