@@ -45,12 +45,35 @@ type Options struct {
 	// Previous is the lease that this node last published, if it had one.
 	Previous subnet.Lease
 	Log      *slog.Logger
-	// Witness hears of what Sync has to write.
+	// Witness is asked before Sync writes an object. Sync leaves a refused one as it is, and fails, with
+	// repair.ErrHeld, only for a device that is missing or down.
 	Witness repair.Witness
+	// CallerRoutes says that the caller keeps the routes to the peers, which it gets from Router. The backend
+	// then keeps only its devices and their entries, and reads nothing of Network but its Backend.
+	CallerRoutes bool
 	// Drifted, if set, asks for a Sync after a change that the kernel does not announce.
 	Drifted func()
 	// Paths says where a backend keeps its own files, and finds flannel's.
 	Paths layout.Paths
+}
+
+// A Router is a Backend that says how a peer's subnet is routed, so that one caller can keep the routes of
+// several backends.
+type Router interface {
+	// Route is called after Sync, also one that failed, and from the same goroutine. A peer for which it
+	// fails must be left with no route at all.
+	Route(peer subnet.Block) (Route, error)
+}
+
+// A Route says where the packets for a peer's subnet go.
+type Route struct {
+	// Link is an interface's index.
+	Link    int
+	Gateway netip.Addr
+	// OnLink takes Gateway to be a neighbour on Link although no address of Link says so.
+	OnLink bool
+	// MTU, if set, is below the link's.
+	MTU int
 }
 
 // A DropCounter is a Backend that forwards packets itself, and counts those that it drops, by reason.

@@ -10,11 +10,9 @@ import (
 
 	"twill/daemon/internal/routing"
 	"twill/internal/linux/kernel"
-	"twill/internal/node/layout"
 	"twill/internal/reconcile/retry"
 	"twill/internal/reconcile/unwind"
 	"twill/internal/reconcile/wake"
-	"twill/subnet"
 )
 
 // settleTime lets a burst of kernel events, such as an address being replaced, end before it is judged.
@@ -26,13 +24,9 @@ func (s *session) watchPremises(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer unwind.Wait(&wg)
 	events := wake.New()
-	var withEntries []string
-	if s.network.Backend.Type == subnet.VXLAN {
-		withEntries = layout.Tunnels(s.network)
-	}
 	wg.Go(func() {
 		retry.Forever(ctx, func() {
-			s.health.set(partEvents, kernel.Watch(ctx, withEntries, func(e kernel.Event) { s.dispatch(e, events) }))
+			s.health.set(partEvents, kernel.Watch(ctx, func(e kernel.Event) { s.dispatch(e, events) }))
 		})
 	})
 	looks := time.NewTicker(resyncInterval)

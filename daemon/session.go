@@ -15,6 +15,7 @@ import (
 	"twill/internal/diagnose/probe"
 	"twill/internal/linux/bridge"
 	"twill/internal/netfilter/firewall"
+	"twill/internal/node/backends"
 	"twill/internal/node/localapi"
 	"twill/internal/reconcile/retry"
 	"twill/internal/reconcile/unwind"
@@ -75,7 +76,7 @@ func (d *Daemon) serve(ctx context.Context, network subnet.Config) (err error) {
 	if err := checkCollisions(network, d.config.Kubernetes.Enabled); err != nil {
 		return err
 	}
-	if s.transport, err = newBackend(backend.Options{
+	if s.transport, err = backends.New(backend.Options{
 		Network: network, Underlay: s.underlay, Previous: previous, Log: d.config.Log, Witness: s.witness, Drifted: s.drifted.Raise, Paths: d.config.Paths,
 	}); err != nil {
 		return err

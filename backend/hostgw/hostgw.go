@@ -7,14 +7,15 @@ import (
 	"fmt"
 
 	"twill/backend"
-	"twill/backend/internal/routes"
+	"twill/internal/linux/peerroutes"
 	"twill/subnet"
 )
 
 // Backend implements backend.Backend.
 type Backend struct {
-	mtu    int
-	routes *routes.Table
+	options backend.Options
+	mtu     int
+	routes  *peerroutes.Table
 }
 
 // New checks the options and changes nothing.
@@ -29,7 +30,9 @@ func New(o backend.Options) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Backend{mtu: mtu, routes: routes.New(o, routes.Direct)}, nil
+	b := &Backend{options: o, mtu: mtu}
+	b.routes = peerroutes.ForBackend(o, b)
+	return b, nil
 }
 
 // MTU returns the uplink's.
@@ -43,6 +46,11 @@ func (b *Backend) Sync(_ subnet.Lease, peers []subnet.Block) error { return b.ro
 
 // Update replaces the peers in gone by those in come.
 func (b *Backend) Update(gone, come []subnet.Block) error { return b.routes.Update(gone, come) }
+
+// Route implements backend.Router.
+func (b *Backend) Route(peer subnet.Block) (backend.Route, error) {
+	return peerroutes.Direct(b.options, peer)
+}
 
 // Run waits for the context to end, since the kernel does the forwarding.
 func (*Backend) Run(ctx context.Context) error {

@@ -13,11 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/backend/internal/routes"
-	"twill/internal/ipmath"
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/peerroutes"
 	"twill/internal/node/layout"
-	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 
@@ -26,11 +24,11 @@ const overhead = 20
 
 // Backend implements backend.Backend.
 type Backend struct {
+	options backend.Options
 	local   netip.Addr
 	mtu     int
-	witness repair.Witness
-	routes  *routes.Table
-	// index is the device's, as of the last Sync.
+	routes  *peerroutes.Table
+	// index is the device's, as of the last Sync, or 0 if that found none that is up.
 	index int
 }
 
@@ -40,10 +38,8 @@ func New(o backend.Options) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Backend{local: o.Underlay[subnet.IPv4].Addr, mtu: mtu - overhead, witness: o.Witness}
-	b.routes = routes.New(o, routes.DirectOr(o, func(peer subnet.Block) (kernel.Route, error) {
-		return kernel.Route{Link: b.index, Gateway: peer.PublicIP, OnLink: true}, nil
-	}))
+	b := &Backend{options: o, local: o.Underlay[subnet.IPv4].Addr, mtu: mtu - overhead}
+	b.routes = peerroutes.ForBackend(o, b)
 	return b, nil
 }
 
@@ -55,31 +51,35 @@ func (*Backend) Data(subnet.Family) json.RawMessage { return nil }
 
 // Sync makes the kernel hold the device, and the routes to exactly these peers.
 func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
-	link, err := b.ensureDevice()
+	b.index = 0
+	witness := kernel.AskOnce(b.options.Witness)
+	link, err := kernel.EnsureLink(layout.IPIP, b.fits, b.create, witness)
 	if err != nil {
 		return err
 	}
-	b.index = link.Attrs().Index
-	if err := kernel.Raise(link, b.mtu, b.witness); err != nil {
-		return err
-	}
-	if err := kernel.SyncAddresses(link, []netip.Prefix{ipmath.Host(self.Key().Addr())}, b.witness); err != nil {
+	if b.index, err = kernel.KeepTunnel(link, b.mtu, []netip.Prefix{self.Key()}, witness); err != nil {
 		return err
 	}
 	return b.routes.Sync(peers)
 }
 
-func (b *Backend) ensureDevice() (netlink.Link, error) {
-	link, err := kernel.FindLink(layout.IPIP)
-	if have, ok := link.(*netlink.Iptun); err != nil || ok && kernel.Addr(have.Local) == b.local && !kernel.Addr(have.Remote).IsGlobalUnicast() {
-		return link, err
+// Route implements backend.Router.
+func (b *Backend) Route(peer subnet.Block) (backend.Route, error) {
+	if route, ok := peerroutes.Shortcut(b.options, peer); ok {
+		return route, nil
 	}
-	if err := kernel.DeleteLink(layout.IPIP); err != nil {
-		return nil, err
-	}
+	return peerroutes.Through(layout.IPIP, backend.Route{Link: b.index, Gateway: peer.PublicIP, OnLink: true})
+}
+
+func (b *Backend) fits(link netlink.Link) bool {
+	have, ok := link.(*netlink.Iptun)
+	return ok && kernel.Addr(have.Local) == b.local && !kernel.Addr(have.Remote).IsGlobalUnicast()
+}
+
+func (b *Backend) create() (netlink.Link, error) {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = layout.IPIP
-	link, err = kernel.AddLink(&netlink.Iptun{LinkAttrs: attrs, Local: b.local.AsSlice()}, "load the ipip module or use the vxlan backend")
+	link, err := kernel.AddLink(&netlink.Iptun{LinkAttrs: attrs, Local: b.local.AsSlice()}, "load the ipip module or use the vxlan backend")
 	if errors.Is(err, unix.EEXIST) {
 		err = fmt.Errorf("%w; another ipip device has the local address %s and no remote one: remove it", err, b.local)
 	}

@@ -9,25 +9,29 @@ import (
 	"twill/backend/udp/internal/offload"
 	"twill/internal/linux/kernel"
 	"twill/internal/node/layout"
+	"twill/internal/reconcile/repair"
 )
 
 // ensureDevice makes the TUN device exist.
-func (b *Backend) ensureDevice() (netlink.Link, error) {
+func (b *Backend) ensureDevice(witness repair.Witness) (netlink.Link, error) {
 	// Until it has been made to last, a new device looks like another process's.
 	b.making.Lock()
 	defer b.making.Unlock()
-	link, err := kernel.FindLink(layout.TUN)
+	link, err := kernel.EnsureLink(layout.TUN, func(netlink.Link) bool { return true }, createDevice, witness)
 	if t, ok := link.(*netlink.Tuntap); ok && t.NonPersist {
 		return nil, fmt.Errorf("another process holds %s; stop flanneld on this node", layout.TUN)
-	} else if link != nil || err != nil {
-		return link, err
 	}
+	return link, err
+}
+
+func createDevice() (netlink.Link, error) {
 	fd, err := kernel.OpenTUN(layout.TUN, unix.IFF_MULTI_QUEUE)
 	if err != nil {
 		return nil, fmt.Errorf("%w, or use the vxlan backend", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
-	if link, err = netlink.LinkByName(layout.TUN); err != nil {
+	link, err := netlink.LinkByName(layout.TUN)
+	if err != nil {
 		return nil, fmt.Errorf("look up %s: %w", layout.TUN, err)
 	}
 	// The default of 500 is gone in a millisecond or two of small packets.

@@ -13,16 +13,15 @@ import (
 	"context"
 	"encoding/json"
 	"log/slog"
-	"net/netip"
 	"runtime"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"twill/backend"
-	"twill/backend/internal/routes"
-	"twill/internal/ipmath"
+	"twill/backend/internal/gate"
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/peerroutes"
 	"twill/internal/node/layout"
 	"twill/internal/reconcile/repair"
 	"twill/subnet"
@@ -44,10 +43,11 @@ type Backend struct {
 	mtu      int
 	log      *slog.Logger
 	witness  repair.Witness
-	routes   *routes.Table
+	routes   *peerroutes.Table
 	peers    peerTable
 	making   sync.Mutex
-	// index is the device's, as of the last Sync.
+	gate     *gate.Gate
+	// index is the device's, as of the last Sync, or 0 if that found none that is up.
 	index int
 }
 
@@ -57,8 +57,15 @@ func New(o backend.Options) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Backend{underlay: o.Underlay, port: o.Network.Backend.Port, mtu: mtu, log: o.Log, witness: o.Witness}
-	b.routes = routes.New(o, func(subnet.Block) (kernel.Route, error) { return kernel.Route{Link: b.index}, nil })
+	b := &Backend{
+		underlay: o.Underlay,
+		port:     o.Network.Backend.Port,
+		mtu:      mtu,
+		log:      o.Log,
+		witness:  o.Witness,
+		gate:     gate.New(),
+	}
+	b.routes = peerroutes.ForBackend(o, b)
 	return b, nil
 }
 
@@ -74,22 +81,22 @@ func (*Backend) Data(subnet.Family) json.RawMessage { return nil }
 // Sync makes the kernel hold the device, and both it and the proxy know exactly these peers.
 func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 	b.peers.replace(self.Subnets(), peers)
-	link, err := b.ensureDevice()
+	defer b.gate.Synced()
+	b.index = 0
+	witness := kernel.AskOnce(b.witness)
+	link, err := b.ensureDevice(witness)
 	if err != nil {
 		return err
 	}
-	b.index = link.Attrs().Index
-	if err := kernel.Raise(link, b.mtu, b.witness); err != nil {
-		return err
-	}
-	var addrs []netip.Prefix
-	for _, own := range self.Subnets() {
-		addrs = append(addrs, ipmath.Host(own.Addr()))
-	}
-	if err := kernel.SyncAddresses(link, addrs, b.witness); err != nil {
+	if b.index, err = kernel.KeepTunnel(link, b.mtu, self.Subnets(), witness); err != nil {
 		return err
 	}
 	return b.routes.Sync(peers)
+}
+
+// Route implements backend.Router.
+func (b *Backend) Route(subnet.Block) (backend.Route, error) {
+	return peerroutes.Through(layout.TUN, backend.Route{Link: b.index})
 }
 
 // Update replaces the peers in gone by those in come.
@@ -109,7 +116,11 @@ func (b *Backend) Run(ctx context.Context) error {
 			return err
 		}
 	}
-	if _, err := b.ensureDevice(); err != nil {
+	err := b.gate.Await(ctx, func(witness repair.Witness) error {
+		_, err := b.ensureDevice(witness)
+		return err
+	})
+	if err != nil || ctx.Err() != nil {
 		return err
 	}
 	device, err := attach(queues, len(workers))

@@ -3,6 +3,7 @@ package vxlan
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
@@ -11,6 +12,7 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/node/peerdata"
 	"twill/internal/reconcile/plan"
+	"twill/internal/reconcile/repair"
 	"twill/subnet"
 )
 
@@ -58,9 +60,16 @@ func (d *device) readEntries() (entries, error) {
 
 // change turns one set of entries into another. A MAC can be forwarded to before a neighbour
 // names it, and until none does.
-func (d *device) change(have, want entries) error {
+func (d *device) change(have, want entries, witness repair.Witness) error {
 	neighbours, forwarding := plan.Diff(have.neighbours, want.neighbours), plan.Diff(have.forwarding, want.forwarding)
 	write := func(call func(*netlink.Neigh) error, family, flags int, addr netip.Addr, m mac) error {
+		key := addr.String()
+		if family == unix.AF_BRIDGE {
+			key = net.HardwareAddr(m[:]).String()
+		}
+		if !witness.Allows(repair.Neighbour, key+" on "+d.want.Name) {
+			return nil
+		}
 		err := call(&netlink.Neigh{
 			LinkIndex: d.index, Family: family, Flags: flags, State: netlink.NUD_PERMANENT, IP: addr.AsSlice(), HardwareAddr: m[:],
 		})

@@ -6,14 +6,15 @@
 package vxlan
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
-	"maps"
 
 	"twill/backend"
-	"twill/backend/internal/routes"
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/peerroutes"
 	"twill/internal/node/peerdata"
 	"twill/internal/reconcile/repair"
 	"twill/subnet"
@@ -24,10 +25,10 @@ const overhead = 8 + 8 + 14
 
 // Backend implements backend.Backend.
 type Backend struct {
-	config  subnet.BackendConfig
+	options backend.Options
 	mtu     int
 	devices map[subnet.Family]*device
-	routes  *routes.Table
+	routes  *peerroutes.Table
 }
 
 // New checks the options and changes nothing.
@@ -36,11 +37,11 @@ func New(o backend.Options) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Backend{config: o.Network.Backend, mtu: mtu, devices: map[subnet.Family]*device{}}
-	b.routes = routes.New(o, routes.DirectOr(o, b.route))
+	b := &Backend{options: o, mtu: mtu, devices: map[subnet.Family]*device{}}
+	b.routes = peerroutes.ForBackend(o, b)
 	for family, uplink := range o.Underlay {
 		previous, _ := o.Previous.Block(family)
-		if b.devices[family], err = newDevice(b.config, uplink, mtu, previous, o); err != nil {
+		if b.devices[family], err = newDevice(o.Network.Backend, uplink, mtu, previous); err != nil {
 			return nil, err
 		}
 	}
@@ -52,36 +53,43 @@ func (b *Backend) MTU() int { return b.mtu }
 
 // Data returns the device's VNI and MAC. flanneld cuts this up as text, so the form is fixed.
 func (b *Backend) Data(f subnet.Family) json.RawMessage {
-	return fmt.Appendf(nil, `{"VNI":%d,"VtepMAC":"%s"}`, b.config.VNI, b.devices[f].want.HardwareAddr)
+	return fmt.Appendf(nil, `{"VNI":%d,"VtepMAC":"%s"}`, b.devices[f].want.VxlanId, b.devices[f].want.HardwareAddr)
 }
 
 // Sync makes the kernel hold the devices and exactly these peers.
 func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
+	var held error
+	var errs []error
+	witness := kernel.AskOnce(b.options.Witness)
 	for _, block := range self.Blocks {
-		if err := b.devices[subnet.FamilyOf(block.Subnet.Addr())].ensure(block.Subnet); err != nil {
+		family := subnet.FamilyOf(block.Subnet.Addr())
+		d := b.devices[family]
+		if err := d.ensure(block.Subnet, witness); errors.Is(err, repair.ErrHeld) {
+			held = errors.Join(held, err)
+			continue
+		} else if err != nil {
 			return err
 		}
-	}
-	var errs []error
-	for family, d := range b.devices {
 		have, err := d.readEntries()
 		if err != nil {
 			return err
 		}
-		want := desiredEntries(family, peers)
-		d.witness.Saw(!maps.Equal(have.neighbours, want.neighbours) || !maps.Equal(have.forwarding, want.forwarding), repair.Neighbour, d.want.Name)
-		errs = append(errs, d.change(have, want))
+		errs = append(errs, d.change(have, desiredEntries(family, peers), witness))
 	}
-	return routes.SomePeers(append(errs, b.routes.Sync(peers))...)
+	errs = append(errs, b.routes.Sync(peers))
+	return cmp.Or(held, peerroutes.SomePeers(errs...))
 }
 
 // Update replaces the peers in gone by those in come.
 func (b *Backend) Update(gone, come []subnet.Block) error {
 	var errs []error
 	for family, d := range b.devices {
-		errs = append(errs, d.change(desiredEntries(family, gone), desiredEntries(family, come)))
+		// The Sync that brings a device back gives it all its entries.
+		if d.index != 0 {
+			errs = append(errs, d.change(desiredEntries(family, gone), desiredEntries(family, come), nil))
+		}
 	}
-	return routes.SomePeers(append(errs, b.routes.Update(gone, come))...)
+	return peerroutes.SomePeers(append(errs, b.routes.Update(gone, come))...)
 }
 
 // Run waits for the context to end, since the kernel does the forwarding.
@@ -90,9 +98,14 @@ func (*Backend) Run(ctx context.Context) error {
 	return nil
 }
 
-func (b *Backend) route(peer subnet.Block) (kernel.Route, error) {
-	if _, err := peerdata.ParseMAC(peer.BackendData); err != nil {
-		return kernel.Route{}, err
+// Route implements backend.Router.
+func (b *Backend) Route(peer subnet.Block) (backend.Route, error) {
+	if route, ok := peerroutes.Shortcut(b.options, peer); ok {
+		return route, nil
 	}
-	return kernel.Route{Link: b.devices[subnet.FamilyOf(peer.Subnet.Addr())].index, Gateway: peer.Subnet.Addr(), OnLink: true}, nil
+	if _, err := peerdata.ParseMAC(peer.BackendData); err != nil {
+		return backend.Route{}, err
+	}
+	d := b.devices[subnet.FamilyOf(peer.Subnet.Addr())]
+	return peerroutes.Through(d.want.Name, backend.Route{Link: d.index, Gateway: peer.Subnet.Addr(), OnLink: true})
 }

@@ -6,16 +6,17 @@ import (
 	"fmt"
 	"maps"
 	"net"
-	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	wg "golang.zx2c4.com/wireguard/device"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/backend"
-	"twill/internal/ipmath"
+	"twill/backend/internal/gate"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/wgdevice"
 	"twill/internal/reconcile/repair"
@@ -34,6 +35,7 @@ type device struct {
 	name    string
 	mtu     int
 	options backend.Options
+	gate    *gate.Gate
 	// index is the link's as of the last sync, or 0 if that found none that is up.
 	index int
 
@@ -48,24 +50,20 @@ type device struct {
 }
 
 // ensureLocked makes the link exist, in the kernel's kind if it can.
-func (d *device) ensureLocked() (netlink.Link, error) {
-	link, err := kernel.FindLink(d.name)
-	if err != nil {
-		return nil, err
+func (d *device) ensureLocked(witness repair.Witness) (netlink.Link, error) {
+	link, err := kernel.EnsureLink(d.name, fits, d.create, witness)
+	if err == nil {
+		d.inKernel = link.Type() == "wireguard"
 	}
-	if t, ok := link.(*netlink.Tuntap); link == nil || link.Type() != "wireguard" && (!ok || t.NonPersist) {
-		if link, err = d.create(); err != nil {
-			return nil, err
-		}
-	}
-	d.inKernel = link.Type() == "wireguard"
-	return link, nil
+	return link, err
+}
+
+func fits(link netlink.Link) bool {
+	tun, isTUN := link.(*netlink.Tuntap)
+	return link.Type() == "wireguard" || isTUN && !tun.NonPersist
 }
 
 func (d *device) create() (netlink.Link, error) {
-	if err := kernel.DeleteLink(d.name); err != nil {
-		return nil, err
-	}
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = d.name
 	link, refusal := kernel.AddLink(&netlink.Wireguard{LinkAttrs: attrs}, "load the wireguard module")
@@ -81,43 +79,40 @@ func (d *device) create() (netlink.Link, error) {
 }
 
 func (d *device) sync(own []subnet.Block, all peers) error {
+	defer d.gate.Synced()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	had := d.want
 	d.want.peers, d.loaded, d.index = all, true, 0
-	link, err := d.ensureLocked()
+	witness := kernel.AskOnce(d.options.Witness)
+	link, err := d.ensureLocked(witness)
 	if err != nil {
 		return err
 	}
-	d.index = link.Attrs().Index
 	if d.inKernel {
-		err = d.syncKernelLocked()
+		err = d.syncKernelLocked(witness)
 	} else {
 		err = d.changeLocked(had, d.want)
 	}
 	if err == nil {
-		err = kernel.Raise(link, d.mtu, d.options.Witness)
+		d.index, err = kernel.KeepTunnel(link, d.mtu, subnet.Lease{Blocks: own}.Subnets(), witness)
+	} else if link.Attrs().Flags&net.FlagUp != 0 {
+		d.index = link.Attrs().Index
 	}
-	if err != nil {
-		// A link that is down takes no route, and the one that it was to replace would stay.
-		if link.Attrs().Flags&net.FlagUp == 0 {
-			d.index = 0
-		}
-		return explain(d.name, d.want.port, err)
-	}
-	var addrs []netip.Prefix
-	for _, block := range own {
-		addrs = append(addrs, ipmath.Host(block.Subnet.Addr()))
-	}
-	return kernel.SyncAddresses(link, addrs, d.options.Witness)
+	return explain(d.name, d.want.port, err)
 }
 
-func (d *device) syncKernelLocked() error {
+func (d *device) syncKernelLocked(witness repair.Witness) error {
 	change, differs, err := compareKernel(d.name, d.want)
 	if err != nil || !differs {
 		return err
 	}
-	d.options.Witness.Saw(true, repair.Neighbour, d.name)
+	if (change.PrivateKey != nil || change.ListenPort != nil) && !witness.Allows(repair.Device, d.name) {
+		change.PrivateKey, change.ListenPort = nil, nil
+	}
+	change.Peers = slices.DeleteFunc(change.Peers, func(p wgtypes.PeerConfig) bool {
+		return !witness.Allows(repair.Neighbour, p.PublicKey.String()+" on "+d.name)
+	})
 	return wgdevice.Write(d.name, change)
 }
 
@@ -161,8 +156,12 @@ func (d *device) greetLocked() {
 }
 
 func (d *device) run(ctx context.Context) error {
-	running, err := d.start()
-	if err != nil {
+	var running *wg.Device
+	err := d.gate.Await(ctx, func(witness repair.Witness) (err error) {
+		running, err = d.start(witness)
+		return err
+	})
+	if err != nil || running == nil && ctx.Err() != nil {
 		return err
 	}
 	d.options.Log.Info("encrypting", "device", d.name, "inKernel", running == nil)
@@ -182,10 +181,10 @@ func (d *device) run(ctx context.Context) error {
 }
 
 // start returns nil for a device of the kernel's kind.
-func (d *device) start() (_ *wg.Device, err error) {
+func (d *device) start(witness repair.Witness) (_ *wg.Device, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if _, err = d.ensureLocked(); err == nil && !d.inKernel {
+	if _, err = d.ensureLocked(witness); err == nil && !d.inKernel {
 		d.running, err = startUserspace(d.name, d.mtu, d.want)
 		d.greetLocked()
 	}

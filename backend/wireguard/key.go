@@ -56,10 +56,9 @@ func findKey(o backend.Options) (*privateKey, error) {
 // keep makes the file hold the key. A full disk does not stop the node: at worst it publishes another key after a reboot.
 func (k *privateKey) keep(o backend.Options) {
 	path := o.Paths.WireGuardKey()
-	if k.saved != nil && len(k.saved.Changed()) == 0 {
+	if k.saved != nil && (len(k.saved.Changed()) == 0 || !o.Witness.Allows(repair.File, path)) {
 		return
 	}
-	o.Witness.Saw(k.saved != nil, repair.File, path)
 	err := keyFormat.Save(path, keyFile{k.Key[:]})
 	if k.saved = nil; err == nil {
 		k.saved = statefile.Stamp(path)

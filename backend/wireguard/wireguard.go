@@ -17,8 +17,8 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/backend"
-	"twill/backend/internal/routes"
-	"twill/internal/linux/kernel"
+	"twill/backend/internal/gate"
+	"twill/internal/linux/peerroutes"
 	"twill/internal/node/layout"
 	"twill/internal/node/peerdata"
 	"twill/subnet"
@@ -34,7 +34,7 @@ type Backend struct {
 	key     *privateKey
 	// devices may hold one device for both families.
 	devices map[subnet.Family]*device
-	routes  *routes.Table
+	routes  *peerroutes.Table
 }
 
 // New checks the options and changes nothing.
@@ -52,14 +52,18 @@ func New(o backend.Options) (*Backend, error) {
 	if b.key, err = findKey(o); err != nil {
 		return nil, err
 	}
-	b.routes = routes.New(o, b.route)
+	b.routes = peerroutes.ForBackend(o, b)
 	c, byName := o.Network.Backend, map[string]*device{}
 	for family := range o.Underlay {
 		name := layout.Tunnel(c, family)
 		if byName[name] == nil {
 			previous, _ := o.Previous.Block(family)
 			byName[name] = &device{
-				name: name, mtu: mtu, options: o, want: settings{key: b.key.Key, port: c.PortOf(family), peers: peers{}},
+				name:    name,
+				mtu:     mtu,
+				options: o,
+				gate:    gate.New(),
+				want:    settings{key: b.key.Key, port: c.PortOf(family), peers: peers{}},
 				resumes: slices.Equal(previous.BackendData, b.Data(family)),
 			}
 		}
@@ -100,7 +104,7 @@ func (b *Backend) Sync(self subnet.Lease, blocks []subnet.Block) error {
 		failure, skipped = errors.Join(failure, d.sync(own[d], want)), errors.Join(skipped, err)
 	}
 	// Even after a failure, since another backend's routes would carry clear text.
-	return cmp.Or(failure, routes.SomePeers(b.routes.Sync(blocks), skipped))
+	return cmp.Or(failure, peerroutes.SomePeers(b.routes.Sync(blocks), skipped))
 }
 
 // Update replaces the peers in gone by those in come.
@@ -112,7 +116,7 @@ func (b *Backend) Update(gone, come []subnet.Block) error {
 		coming, err := b.peersOf(theirs)
 		errs = append(errs, err, d.update(leaving, coming))
 	}
-	return routes.SomePeers(append(errs, b.routes.Update(gone, come))...)
+	return peerroutes.SomePeers(append(errs, b.routes.Update(gone, come))...)
 }
 
 // Run carries the packets where the kernel cannot, and otherwise watches its devices.
@@ -157,11 +161,11 @@ func (b *Backend) keyOf(block subnet.Block) (wgtypes.Key, error) {
 	return wgtypes.Key(published.PublicKey), nil
 }
 
-func (b *Backend) route(peer subnet.Block) (kernel.Route, error) {
-	d := b.devices[subnet.FamilyOf(peer.Subnet.Addr())]
-	if d.index == 0 {
-		return kernel.Route{}, errors.New(d.name + " does not work")
+// Route implements backend.Router. It never leads anywhere but into a WireGuard device.
+func (b *Backend) Route(peer subnet.Block) (backend.Route, error) {
+	if _, err := b.keyOf(peer); err != nil {
+		return backend.Route{}, err
 	}
-	_, err := b.keyOf(peer)
-	return kernel.Route{Link: d.index}, err
+	d := b.devices[subnet.FamilyOf(peer.Subnet.Addr())]
+	return peerroutes.Through(d.name, backend.Route{Link: d.index})
 }

@@ -3,6 +3,7 @@ package ipvs
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
@@ -26,6 +27,14 @@ const (
 type policyRule struct {
 	family, table int
 	mark          uint32
+}
+
+func (r policyRule) String() string {
+	family := "IPv6"
+	if r.family == netlink.FAMILY_V4 {
+		family = "IPv4"
+	}
+	return fmt.Sprintf("rule %d, from %s mark %#x to table %d", rulePriority, family, r.mark, r.table)
 }
 
 func (r policyRule) toNetlink() *netlink.Rule {
@@ -61,7 +70,9 @@ func syncPolicy(subnets []netip.Prefix, marks firewall.Marks, witness repair.Wit
 		return key.Table == deliverTable || key.Table == oversizeTable
 	}, witness)
 	p := plan.Diff(have, rules)
-	witness.Saw(!p.Empty(), repair.Route, fmt.Sprint("rule ", rulePriority))
+	refused := func(r policyRule, _ bool) bool { return !witness.Allows(repair.Route, r.String()) }
+	maps.DeleteFunc(p.Put, refused)
+	maps.DeleteFunc(p.Delete, refused)
 	if err := errors.Join(err,
 		plan.Each(p.Put, func(r policyRule, _ bool) error { return netlink.RuleAdd(r.toNetlink()) }),
 		plan.Each(p.Delete, func(r policyRule, _ bool) error { return netlink.RuleDel(r.toNetlink()) }),

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/diagnose"
+	"twill/internal/linux/bridge"
 	"twill/internal/linux/kernel"
 	"twill/internal/node/localapi"
 	"twill/internal/node/pods"
@@ -81,9 +82,14 @@ func encoded[T any](value T, err error) ([]byte, error) {
 
 // sysctls lists the settings that bear on forwarding. Others hold keys.
 func sysctls() (text []byte) {
+	ports, _ := bridge.Ports() // Without them, the list is only longer.
+	ofPod := map[string]bool{}
+	for _, port := range ports {
+		ofPod[port.Attrs().Name] = true
+	}
 	for _, dir := range []string{"bridge", "netfilter", "ipv4/vs", "ipv4/conf", "ipv6/conf"} {
 		_ = filepath.WalkDir("/proc/sys/net/"+dir, func(path string, entry fs.DirEntry, err error) error {
-			if err == nil && strings.HasPrefix(entry.Name(), "veth") {
+			if err == nil && ofPod[entry.Name()] {
 				return fs.SkipDir
 			}
 			// What is not a number, as a secret is not, is left out.

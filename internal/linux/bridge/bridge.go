@@ -17,12 +17,10 @@ import (
 )
 
 // Ensure makes the bridge exist, up, with the gateway address of each subnet. Several processes
-// may call it at once.
+// may call it at once. It fails with repair.ErrHeld if the witness keeps the bridge missing or down.
 func Ensure(subnets []netip.Prefix, mtu int, witness repair.Witness) (netlink.Link, error) {
-	link, err := kernel.FindLink(layout.Bridge)
-	if link == nil && err == nil {
-		link, err = create()
-	}
+	witness = kernel.AskOnce(witness)
+	link, err := kernel.EnsureLink(layout.Bridge, func(netlink.Link) bool { return true }, create, witness)
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +55,11 @@ func keepSubnetRoutes(link netlink.Link, gateways []netip.Prefix, witness repair
 		if err != nil || slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.LinkIndex == link.Attrs().Index }) {
 			continue
 		}
-		witness(repair.Route, gateway.Masked().String())
+		// The address is written too, so one that is being left alone keeps its route missing.
+		addrs, _ := kernel.Addresses(link)
+		if !slices.Contains(addrs, gateway) || !witness.Allows(repair.Route, gateway.Masked().String()) {
+			continue
+		}
 		if err := errors.Join(netlink.AddrDel(link, &netlink.Addr{IPNet: kernel.IPNet(gateway)}), kernel.AddAddress(link, gateway)); err != nil {
 			return fmt.Errorf("bring back the route to %s: %w", gateway.Masked(), err)
 		}

@@ -28,19 +28,23 @@ func KeepPorts(veths []string, witness repair.Witness) error {
 	if err = errors.Join(err, failure); err != nil {
 		return err
 	}
+	recorded := map[string]bool{}
+	for _, name := range veths {
+		recorded[name] = true
+	}
+	isRecorded := func(name string) bool { return recorded[name] }
 	for _, link := range links {
 		a := link.Attrs()
 		// A veth without an alias is the plugin's to finish. One that flannel made has another name.
-		ours := a.Alias != "" && slices.Contains(veths, a.Name) || slices.ContainsFunc(a.AltNames, func(name string) bool { return slices.Contains(veths, name) })
+		ours := a.Alias != "" && recorded[a.Name] || slices.ContainsFunc(a.AltNames, isRecorded)
 		mode, isPort := hairpin[a.Index]
-		if !ours || a.MasterIndex == bridge.Attrs().Index && a.Flags&net.FlagUp != 0 && (mode || !isPort) {
+		intact := a.MasterIndex == bridge.Attrs().Index && a.Flags&net.FlagUp != 0 && (mode || !isPort)
+		if !ours || intact || !witness.Allows(repair.Port, a.Name) {
 			continue
 		}
 		// The plugin may be deleting it.
-		switch failure := errors.Join(Attach(bridge, link), netlink.LinkSetUp(link)); {
-		case failure == nil:
-			witness(repair.Port, a.Name)
-		case !errors.Is(failure, unix.ENODEV):
+		failure := errors.Join(Attach(bridge, link), netlink.LinkSetUp(link))
+		if failure != nil && !errors.Is(failure, unix.ENODEV) {
 			err = errors.Join(err, fmt.Errorf("repair the port %s: %w", a.Name, failure))
 		}
 	}

@@ -77,19 +77,20 @@ func SyncAddresses(link netlink.Link, want []netip.Prefix, witness repair.Witnes
 	if err != nil {
 		return err
 	}
+	allowed := func(addr netip.Prefix) bool {
+		return witness.Allows(repair.Address, addr.String()+" on "+link.Attrs().Name)
+	}
 	var errs []error
 	// Removing first keeps a new address from becoming a secondary that goes with the old one.
 	for _, addr := range have {
-		if !slices.Contains(want, addr) {
-			witness.Saw(true, repair.Address, addr.String())
+		if !slices.Contains(want, addr) && allowed(addr) {
 			if err := netlink.AddrDel(link, &netlink.Addr{IPNet: IPNet(addr)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 				errs = append(errs, fmt.Errorf("remove address %s from %s: %w", addr, link.Attrs().Name, err))
 			}
 		}
 	}
 	for _, addr := range want {
-		if !slices.Contains(have, addr) {
-			witness.Saw(true, repair.Address, addr.String())
+		if !slices.Contains(have, addr) && allowed(addr) {
 			errs = append(errs, AddAddress(link, addr))
 		}
 	}

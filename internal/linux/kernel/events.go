@@ -1,17 +1,19 @@
 package kernel
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"twill/internal/node/layout"
 )
 
 // A Subject is what an Event is about.
@@ -23,10 +25,10 @@ const (
 	Anything Subject = iota
 	// Node is a link other than a pod's, an address, or a policy rule.
 	Node
-	// PodLink is also any link's queueing discipline.
+	// PodLink is a pod's link. It is also the queueing discipline of one, or of one of twill's devices.
 	PodLink
 	OneRoute
-	// Entry is a neighbour or a forwarding entry of a tunnel.
+	// Entry is a neighbour or a forwarding entry of one of twill's VXLAN devices.
 	Entry
 )
 
@@ -34,6 +36,9 @@ const (
 type Event struct {
 	Subject Subject
 	Deleted bool
+	// Link is the name of the link, in an event of a link or a queueing discipline. For a pod's link it is the name
+	// of the pod's record, which a link that flannel made has as an alternative one.
+	Link string
 	// Dst is a route's, or an entry's address.
 	Dst netip.Prefix
 	// Ours says that a route has our protocol number, and Replaced that it took another's place.
@@ -48,14 +53,15 @@ const podPause = 5 * time.Millisecond
 
 // Watch tells of each event until the context ends. It first tells of Anything, since what came before
 // it listened was lost.
-func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
+func Watch(ctx context.Context, tell func(Event)) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
-	const groups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
-		unix.RTMGRP_TC | unix.RTMGRP_IPV4_RULE | 1<<(unix.RTNLGRP_IPV6_RULE-1)
+	const groups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR |
+		unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE | unix.RTMGRP_TC | unix.RTMGRP_IPV4_RULE |
+		1<<(unix.RTNLGRP_IPV6_RULE-1)
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
@@ -64,21 +70,16 @@ func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
 		return fmt.Errorf("watch the kernel: %w", err)
 	}
 	defer release()
-	indexes, amongPods := map[int]bool{}, false
-	pass := func(e Event) {
-		amongPods = e.Subject == PodLink
-		if e.Subject == Anything || e.Subject == Node {
-			clear(indexes)
-			for _, name := range tunnels {
-				if link, _ := FindLink(name); link != nil {
-					indexes[link.Attrs().Index] = true
-				}
+	links, amongPods := linkTable{}, false
+	waits := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}, {Fd: int32(alarm), Events: unix.POLLIN}}
+	for buffer, lost := make([]byte, 1<<16), true; ; {
+		if lost {
+			if err := links.load(); err != nil {
+				return fmt.Errorf("watch the kernel: %w", err)
 			}
+			tell(Event{Subject: Anything})
+			lost = false
 		}
-		tell(e)
-	}
-	pass(Event{})
-	for buffer := make([]byte, 1<<16); ; {
 		n, err := unix.Read(fd, buffer)
 		switch {
 		case ctx.Err() != nil:
@@ -88,63 +89,79 @@ func Watch(ctx context.Context, tunnels []string, tell func(Event)) error {
 				time.Sleep(podPause)
 			}
 			amongPods = false
-			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}, {Fd: int32(alarm), Events: unix.POLLIN}}, -1) // The read tells of a failure.
+			_, _ = unix.Poll(waits, -1) // The read tells of a failure.
 			continue
 		case err != nil && !errors.Is(err, unix.ENOBUFS):
 			return fmt.Errorf("watch the kernel: %w", err)
 		}
 		messages, unreadable := syscall.ParseNetlinkMessage(buffer[:max(n, 0)])
-		if err != nil || unreadable != nil {
-			pass(Event{})
-		}
+		lost = err != nil || unreadable != nil
 		for _, m := range messages {
-			if e, matters := parseEvent(m, indexes); matters {
-				pass(e)
+			if e, matters := parseEvent(m, links); matters {
+				amongPods = e.Subject == PodLink
+				tell(e)
 			}
 		}
 	}
 }
 
-func parseEvent(m syscall.NetlinkMessage, tunnels map[int]bool) (e Event, matters bool) {
+// parseEvent also keeps the table of links up to date.
+func parseEvent(m syscall.NetlinkMessage, links linkTable) (e Event, matters bool) {
 	// A route's header and a neighbour's are of one size.
 	if len(m.Data) < unix.SizeofRtMsg {
 		return Event{Subject: Node}, true
 	}
-	// A link's header has the index where a neighbour's does.
-	const indexOffset = 4
-	index := int(binary.NativeEndian.Uint32(m.Data[indexOffset:]))
 	switch kind := m.Header.Type; kind {
 	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
-		const featuresChanged = 2 // IFLA_EVENT_FEATURES
-		values := attributes(m.Data, unix.SizeofIfInfomsg)
-		if strings.HasPrefix(string(values[unix.IFLA_IFNAME]), "veth") {
-			return Event{Subject: PodLink}, true
-		}
-		// A bridge announces its features anew for each port that comes or goes.
-		if why := values[unix.IFLA_EVENT]; len(why) == 4 && binary.NativeEndian.Uint32(why) == featuresChanged {
-			return Event{Subject: Node}, tunnels[index]
-		}
+		return parseLinkEvent(m, links)
+	case unix.RTM_NEWADDR:
+		links.learnAddress(m.Data)
 	case unix.RTM_NEWQDISC, unix.RTM_DELQDISC:
-		return Event{Subject: PodLink}, true
-	case unix.RTM_NEWTCLASS, unix.RTM_DELTCLASS, unix.RTM_NEWTFILTER, unix.RTM_DELTFILTER, unix.RTM_NEWACTION, unix.RTM_DELACTION, unix.RTM_NEWCHAIN, unix.RTM_DELCHAIN:
+		link := links[indexIn(m.Data)]
+		return Event{Subject: PodLink, Link: cmp.Or(link.recordName, link.name)}, link.isPod() || layout.IsOverlay(link.name)
+	case unix.RTM_NEWTCLASS, unix.RTM_DELTCLASS, unix.RTM_NEWTFILTER, unix.RTM_DELTFILTER,
+		unix.RTM_NEWACTION, unix.RTM_DELACTION, unix.RTM_NEWCHAIN, unix.RTM_DELCHAIN:
 		return e, false
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 		const lengthOffset, protocolOffset = 1, 5
+		dst := Addr(attributes(m.Data, unix.SizeofRtMsg)[unix.RTA_DST])
 		return Event{
-			Subject: OneRoute, Deleted: kind == unix.RTM_DELROUTE, Ours: m.Data[protocolOffset] == Protocol, Replaced: m.Header.Flags&unix.NLM_F_REPLACE != 0,
-			Dst: netip.PrefixFrom(Addr(attributes(m.Data, unix.SizeofRtMsg)[unix.RTA_DST]), int(m.Data[lengthOffset])),
+			Subject:  OneRoute,
+			Deleted:  kind == unix.RTM_DELROUTE,
+			Dst:      netip.PrefixFrom(dst, int(m.Data[lengthOffset])),
+			Ours:     m.Data[protocolOffset] == Protocol,
+			Replaced: m.Header.Flags&unix.NLM_F_REPLACE != 0,
 		}, true
 	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH, unix.RTM_GETNEIGH:
 		const stateOffset = 8
-		if !tunnels[index] {
+		if !links[indexIn(m.Data)].isVXLAN() {
 			return e, false
 		}
 		values := attributes(m.Data, unix.SizeofNdMsg)
 		addr := Addr(values[unix.NDA_DST])
-		if e = (Event{Subject: Entry, Deleted: kind == unix.RTM_DELNEIGH, Dst: netip.PrefixFrom(addr, addr.BitLen())}); binary.NativeEndian.Uint16(m.Data[stateOffset:])&unix.NUD_PERMANENT != 0 {
+		e = Event{Subject: Entry, Deleted: kind == unix.RTM_DELNEIGH, Dst: netip.PrefixFrom(addr, addr.BitLen())}
+		if binary.NativeEndian.Uint16(m.Data[stateOffset:])&unix.NUD_PERMANENT != 0 {
 			e.MAC = append(e.MAC, values[unix.NDA_LLADDR]...)
 		}
 		return e, true
 	}
 	return Event{Subject: Node}, true
+}
+
+func parseLinkEvent(m syscall.NetlinkMessage, links linkTable) (e Event, matters bool) {
+	index, values := indexIn(m.Data), attributes(m.Data, unix.SizeofIfInfomsg)
+	link := links.learnLink(index, values)
+	// In its own family, a bridge tells of a port that has only left it as deleted.
+	deleted := m.Header.Type == unix.RTM_DELLINK && m.Data[0] != unix.AF_BRIDGE
+	if deleted {
+		delete(links, index)
+	}
+	if link.isPod() {
+		return Event{Subject: PodLink, Deleted: deleted, Link: cmp.Or(link.recordName, link.name)}, true
+	}
+	// A bridge announces its features anew for each port that comes or goes.
+	const featuresChanged = 2 // IFLA_EVENT_FEATURES
+	why := values[unix.IFLA_EVENT]
+	onlyFeatures := len(why) == 4 && binary.NativeEndian.Uint32(why) == featuresChanged
+	return Event{Subject: Node, Deleted: deleted, Link: link.name}, !onlyFeatures || link.isVXLAN()
 }

@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net"
-
-	"twill/internal/reconcile/repair"
+	"net/netip"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"twill/internal/ipmath"
+	"twill/internal/reconcile/repair"
 )
 
 // FindLink returns the link with a name, or nil if there is none.
@@ -58,10 +60,71 @@ func DeleteLink(name string) error {
 	return nil
 }
 
-// Raise gives a link of ours its MTU and sets it up, writing only what differs.
+// AskOnce returns a witness for one pass, which gives a later question about an object the first one's answer.
+func AskOnce(witness repair.Witness) repair.Witness {
+	if witness == nil {
+		return nil
+	}
+	answers := map[[2]string]bool{}
+	return func(kind repair.Kind, name string) bool {
+		object := [2]string{string(kind), name}
+		if _, asked := answers[object]; !asked {
+			answers[object] = witness(kind, name)
+		}
+		return answers[object]
+	}
+}
+
+// EnsureLink returns a link of ours. It calls create if there is none, or in place of one that does not fit.
+// It fails with repair.ErrHeld if the witness refuses that.
+func EnsureLink(
+	name string, fits func(netlink.Link) bool, create func() (netlink.Link, error), witness repair.Witness,
+) (netlink.Link, error) {
+	link, err := FindLink(name)
+	if err != nil || link != nil && fits(link) {
+		return link, err
+	}
+	if !witness.Allows(repair.Device, name) {
+		return nil, fmt.Errorf("the device %s has to be made anew: %w", name, repair.ErrHeld)
+	}
+	// A link that has appeared since is another process's doing, and stays.
+	if link != nil {
+		if err := DeleteLink(name); err != nil {
+			return nil, err
+		}
+	}
+	return create()
+}
+
+// KeepTunnel raises a tunnel device and gives it the first address of each of the node's subnets. It returns the
+// link's index, also with an error, or 0 if the link is down and so takes no route.
+func KeepTunnel(link netlink.Link, mtu int, own []netip.Prefix, witness repair.Witness) (index int, _ error) {
+	attrs := link.Attrs()
+	raised := Raise(link, mtu, witness)
+	if raised != nil && attrs.Flags&net.FlagUp == 0 {
+		return 0, raised
+	}
+	var addrs []netip.Prefix
+	for _, subnet := range own {
+		addrs = append(addrs, ipmath.Host(subnet.Addr()))
+	}
+	return attrs.Index, errors.Join(raised, SyncAddresses(link, addrs, witness))
+}
+
+// Raise gives a link of ours its MTU and sets it up, writing only what differs. If the witness refuses that and
+// the link is down, it fails with repair.ErrHeld.
 func Raise(link netlink.Link, mtu int, witness repair.Witness) error {
 	attrs := link.Attrs()
-	witness.Saw(attrs.MTU != mtu || attrs.Flags&net.FlagUp == 0 || attrs.MasterIndex != 0, repair.Device, attrs.Name)
+	up := attrs.Flags&net.FlagUp != 0
+	if up && attrs.MTU == mtu && attrs.MasterIndex == 0 {
+		return nil
+	}
+	if !witness.Allows(repair.Device, attrs.Name) {
+		if up {
+			return nil
+		}
+		return fmt.Errorf("the device %s is down: %w", attrs.Name, repair.ErrHeld)
+	}
 	if attrs.MasterIndex != 0 {
 		if err := netlink.LinkSetNoMaster(link); err != nil {
 			return fmt.Errorf("take %s out of another device: %w", attrs.Name, err)
@@ -72,7 +135,7 @@ func Raise(link netlink.Link, mtu int, witness repair.Witness) error {
 			return fmt.Errorf("set the MTU of %s to %d: %w", attrs.Name, mtu, err)
 		}
 	}
-	if attrs.Flags&net.FlagUp != 0 {
+	if up {
 		return nil
 	}
 	// Pods and peers must not advertise routes to the node. And while its link-local address is

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
@@ -40,6 +41,18 @@ type RouteKey struct {
 	Table  int
 	Dst    netip.Prefix
 	Metric int
+}
+
+// String names the route as `ip route` does.
+func (k RouteKey) String() string {
+	name := k.Dst.String()
+	if k.Table != 0 {
+		name += fmt.Sprint(" table ", k.Table)
+	}
+	if k.Metric != 0 {
+		name += fmt.Sprint(" metric ", k.Metric)
+	}
+	return name
 }
 
 // A Route says where the packets for its key go.
@@ -98,15 +111,11 @@ func SyncRoutes(want Routes, mine func(RouteKey, Route) bool, witness repair.Wit
 	if err != nil {
 		return err
 	}
-	seen := func(write func(RouteKey, Route) error) func(RouteKey, Route) error {
-		return func(key RouteKey, route Route) error {
-			err := write(key, route)
-			witness.Saw(err == nil, repair.Route, key.Dst.String())
-			return err
-		}
-	}
 	p := plan.Diff(have, want)
-	return errors.Join(plan.Each(p.Put, seen(PutRoute)), plan.Each(p.Delete, seen(DeleteRoute)))
+	refused := func(key RouteKey, _ Route) bool { return !witness.Allows(repair.Route, key.String()) }
+	maps.DeleteFunc(p.Put, refused)
+	maps.DeleteFunc(p.Delete, refused)
+	return errors.Join(plan.Each(p.Put, PutRoute), plan.Each(p.Delete, DeleteRoute))
 }
 
 func toNetlink(key RouteKey, route Route) *netlink.Route {

@@ -44,6 +44,14 @@ func Tunnels(c subnet.Config) (names []string) {
 	return names
 }
 
+// IsPodVeth reports whether a name has the form that twill gives to the node's end of a pod's veth pair. Another
+// link may have such a name too.
+func IsPodVeth(name string) bool {
+	const digits = 11
+	hash, ok := strings.CutPrefix(name, "veth")
+	return ok && len(hash) == digits && strings.Trim(hash, "0123456789abcdef") == ""
+}
+
 // IsOverlay reports whether a name is that of the bridge or of any backend's device.
 func IsOverlay(name string) bool {
 	return name == Bridge || strings.HasPrefix(name, "flannel")
