@@ -183,19 +183,26 @@ func (r *Registry) heldKeys(self subnet.Lease, g *ledger) []string {
 
 // Release gives a node's subnets back to the network.
 func (r *Registry) Release(ctx context.Context, id subnet.NodeID) error {
-	g, _, err := r.read(ctx)
-	if err != nil {
-		return err
-	}
-	record, recorded := g.entries[r.store.Keys.Nodes()+string(id)]
-	if !recorded {
-		return nil
-	}
-	var ops []clientv3.Op
-	for _, key := range r.heldKeys(record, g) {
-		ops = append(ops, clientv3.OpDelete(key))
-	}
-	return r.store.Write(ctx, ops...)
+	return store.UntilUnraced(func() error {
+		g, now, err := r.read(ctx)
+		if err != nil {
+			return err
+		}
+		record, recorded := g.entries[r.store.Keys.Nodes()+string(id)]
+		if !recorded {
+			return nil
+		}
+		// Another release may come first, and a newcomer then take the subnet and its keys.
+		var (
+			unchanged []clientv3.Cmp
+			ops       []clientv3.Op
+		)
+		for _, key := range r.heldKeys(record, g) {
+			unchanged = append(unchanged, store.Key(key).Untouched(now.revision))
+			ops = append(ops, clientv3.OpDelete(key))
+		}
+		return r.store.Swap(ctx, unchanged, ops...)
+	})
 }
 
 // Hold shows the node as live until the lease must be claimed again: when renewAfter has passed,

@@ -36,21 +36,56 @@ func (r *Registry) Config(ctx context.Context) ([]byte, error) {
 // SetConfig stores a network config. Unless forced, it refuses one that an existing lease does not
 // fit: that node's pods would lose their addresses or their peers.
 func (r *Registry) SetConfig(ctx context.Context, text []byte, force bool) error {
-	config, err := subnet.ParseConfig(text)
-	if err != nil {
-		return err
-	}
+	return r.EditConfig(ctx, force, func([]byte) ([]byte, error) { return text, nil })
+}
+
+// EditConfig is SetConfig with what edit makes of the stored text, which is nil if there is none. edit
+// is called again if the config changes meanwhile or, unless forced, if a lease or a service's addresses do.
+func (r *Registry) EditConfig(ctx context.Context, force bool, edit func(text []byte) ([]byte, error)) error {
+	keys := r.store.Keys
+	return store.UntilUnraced(func() error {
+		response, err := r.store.Txn(ctx, nil, clientv3.OpGet(keys.Config()))
+		if err != nil {
+			return err
+		}
+		var (
+			text    []byte
+			written int64
+		)
+		for _, kv := range response.Responses[0].GetResponseRange().Kvs {
+			text, written = kv.Value, kv.ModRevision
+		}
+		if text, err = edit(text); err != nil {
+			return err
+		}
+		config, err := subnet.ParseConfig(text)
+		if err != nil {
+			return err
+		}
+		unchanged := []clientv3.Cmp{clientv3.Compare(clientv3.ModRevision(keys.Config()), "=", written)}
+		if !force {
+			if err := r.checkLeasesFit(ctx, config); err != nil {
+				return err
+			}
+			for _, span := range []store.Span{store.Folder(keys.Nodes()), store.Folder(keys.Leases()), store.Key(keys.Allocation())} {
+				unchanged = append(unchanged, span.Untouched(response.Header.Revision))
+			}
+		}
+		return r.store.Swap(ctx, unchanged, clientv3.OpPut(keys.Config(), string(text)))
+	})
+}
+
+func (r *Registry) checkLeasesFit(ctx context.Context, config subnet.Config) error {
 	g, _, err := r.read(ctx)
 	if err != nil {
 		return err
 	}
 	for _, l := range g.leases() {
-		if err := fits(config, l); err != nil && !force {
+		if err := fits(config, l); err != nil {
 			return fmt.Errorf("%s %w; --force writes the config all the same, and cuts traffic until nodes and pods have followed", describe(l), err)
 		}
 	}
-	_, err = r.store.Txn(ctx, nil, clientv3.OpPut(r.store.Keys.Config(), string(text)))
-	return err
+	return nil
 }
 
 // CreateConfig stores a network config, unless the store has one.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -19,9 +18,6 @@ import (
 
 // MaxServices is the most that a store may hold.
 const MaxServices = 100_000
-
-// errRaced reports that someone else wrote between our read and our write.
-var errRaced = errors.New("the services changed meanwhile")
 
 // Outcome says what a write did to a service.
 type Outcome string
@@ -106,30 +102,34 @@ func only(results []Result, err error) (Result, error) {
 func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, old *entry) (svc.Draft, error)) ([]Result, error) {
 	results := make([]Result, 0, len(ids))
 	// One service whose addresses stay needs no knowledge of the others.
-	for everything, pause := len(ids) > 1, time.Millisecond; len(results) < len(ids); {
-		done := len(results)
-		v, err := c.read(ctx, ids[done], everything)
-		if err != nil {
-			return nil, err
+	everything := len(ids) > 1
+	err := store.UntilUnraced(func() error {
+		for len(results) < len(ids) {
+			done := len(results)
+			v, err := c.read(ctx, ids[done], everything)
+			if err != nil {
+				return err
+			}
+			writes, err := v.plan(ids, done, draft)
+			if err != nil {
+				return err
+			}
+			if !everything && writes[0].allocates {
+				everything = true
+				continue
+			}
+			written, err := c.commit(ctx, writes, v)
+			for _, w := range writes[:written] {
+				results = append(results, w.Result)
+			}
+			if err != nil {
+				return err
+			}
 		}
-		writes, err := v.plan(ids, done, draft)
-		if err != nil {
-			return nil, err
-		}
-		if !everything && writes[0].allocates {
-			everything = true
-			continue
-		}
-		written, err := c.commit(ctx, writes, v.allocation)
-		for _, w := range writes[:written] {
-			results = append(results, w.Result)
-		}
-		if errors.Is(err, errRaced) {
-			pause = min(2*pause, time.Second/2)
-			time.Sleep(rand.N(pause))
-		} else if err != nil {
-			return nil, err
-		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
 	return results, nil
 }
@@ -140,6 +140,8 @@ type view struct {
 	entries map[svc.ID]*entry
 	// allocation is the revision of the key that every allocation rewrites.
 	allocation int64
+	// configured is the revision of the network config.
+	configured int64
 }
 
 func (c *Catalog) read(ctx context.Context, id svc.ID, everything bool) (*view, error) {
@@ -150,6 +152,7 @@ func (c *Catalog) read(ctx context.Context, id svc.ID, everything bool) (*view, 
 	}
 	v := &view{entries: map[svc.ID]*entry{}}
 	for _, kv := range response.Responses[0].GetResponseRange().Kvs {
+		v.configured = kv.ModRevision
 		if v.network, err = subnet.ParseConfig(kv.Value); err != nil {
 			return nil, fmt.Errorf("the network config: %w", err)
 		}
@@ -236,7 +239,8 @@ func settle(a *allocator, draft svc.Draft, old *entry) (w write, err error) {
 }
 
 // commit stores writes in as few transactions as etcd allows, and returns how many are done.
-func (c *Catalog) commit(ctx context.Context, writes []write, allocation int64) (done int, err error) {
+func (c *Catalog) commit(ctx context.Context, writes []write, v *view) (done int, err error) {
+	allocation := v.allocation
 	for done < len(writes) {
 		var (
 			conditions []clientv3.Cmp
@@ -252,7 +256,9 @@ func (c *Catalog) commit(ctx context.Context, writes []write, allocation int64) 
 			}
 		}
 		if key := c.store.Keys.Allocation(); allocates {
-			conditions = append(conditions, clientv3.Compare(clientv3.ModRevision(key), "=", allocation))
+			conditions = append(conditions,
+				clientv3.Compare(clientv3.ModRevision(key), "=", allocation),
+				clientv3.Compare(clientv3.ModRevision(c.store.Keys.Config()), "=", v.configured))
 			ops = append(ops, clientv3.OpPut(key, `{"version":1}`))
 		}
 		response, err := c.store.Txn(ctx, conditions, ops...)
@@ -260,7 +266,7 @@ func (c *Catalog) commit(ctx context.Context, writes []write, allocation int64) 
 			return done, err
 		}
 		if !response.Succeeded {
-			return done, errRaced
+			return done, store.ErrRaced
 		}
 		if done = next; allocates {
 			allocation = response.Header.Revision

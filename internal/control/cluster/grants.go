@@ -55,10 +55,10 @@ func (r Roster) NewToken(ctx context.Context, role Role, life time.Duration) (To
 	return t, g, r.putGrant(ctx, storedGrant{g, hash(t.Secret)})
 }
 
-func (r Roster) putGrant(ctx context.Context, g storedGrant) error {
+func (r Roster) putGrant(ctx context.Context, g storedGrant, conditions ...clientv3.Cmp) error {
 	value, err := grantFormat.Encode(g)
 	if err == nil {
-		_, err = r.Txn(ctx, nil, clientv3.OpPut(r.Keys.Tokens()+g.ID, string(value)))
+		err = r.Swap(ctx, conditions, clientv3.OpPut(r.Keys.Tokens()+g.ID, string(value)))
 	}
 	return err
 }
@@ -87,15 +87,18 @@ func (r Roster) Grants(ctx context.Context) ([]Grant, error) {
 
 // Revoke ends a token. Members that joined with it stay.
 func (r Roster) Revoke(ctx context.Context, id string) error {
-	g, err := r.grant(ctx, id)
-	if err != nil {
-		return err
-	}
-	if g.ID == "" {
-		return errors.New("there is no such token; `twill token list` shows their ids")
-	}
-	g.Revoked = true
-	return r.putGrant(ctx, g)
+	return store.UntilUnraced(func() error {
+		g, err := r.grant(ctx, id)
+		if err != nil {
+			return err
+		}
+		if g.ID == "" {
+			return errors.New("there is no such token; `twill token list` shows their ids")
+		}
+		g.Revoked = true
+		// A grant changes in no other way, but it may be deleted.
+		return r.putGrant(ctx, g, clientv3.Compare(clientv3.Version(r.Keys.Tokens()+id), ">", 0))
+	})
 }
 
 // ForgetOldTokens deletes the grants that expired long ago.

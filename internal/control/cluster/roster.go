@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -28,14 +29,20 @@ type Roster struct{ *store.Store }
 
 // Member returns the member with an id, or the zero Member.
 func (r Roster) Member(ctx context.Context, id subnet.NodeID, options ...clientv3.OpOption) (Member, error) {
+	m, _, err := r.MemberAt(ctx, id, options...)
+	return m, err
+}
+
+// MemberAt is Member with the revision that it was read at.
+func (r Roster) MemberAt(ctx context.Context, id subnet.NodeID, options ...clientv3.OpOption) (m Member, revision int64, err error) {
 	response, err := r.Txn(ctx, nil, clientv3.OpGet(r.Keys.Members()+string(id), options...))
 	if err != nil {
-		return Member{}, err
+		return m, 0, err
 	}
 	for _, kv := range response.Responses[0].GetResponseRange().Kvs {
-		return memberFormat.Decode(kv.Value)
+		m, err = memberFormat.Decode(kv.Value)
 	}
-	return Member{}, nil
+	return m, response.Header.Revision, err
 }
 
 // Members returns those who have not been removed, by name, and the revision that they were read at.
@@ -65,7 +72,7 @@ func (r Roster) Enrol(ctx context.Context, m Member) (Member, error) {
 		if m, err = admit(m, old, members); err != nil {
 			return m, err
 		}
-		unchanged := clientv3.Compare(clientv3.ModRevision(r.Keys.Members()), "<", revision+1).WithPrefix()
+		unchanged := store.Folder(r.Keys.Members()).Untouched(revision)
 		if stored, err := r.put(ctx, m, unchanged); stored || err != nil {
 			return m, err
 		}
@@ -115,9 +122,13 @@ func admit(m, old Member, members []Member) (Member, error) {
 	return m, nil
 }
 
-// Put stores a member as it is.
-func (r Roster) Put(ctx context.Context, m Member) error {
-	_, err := r.put(ctx, m)
+// MarkRemoved ends a membership. It returns store.ErrRaced if the member was written after a revision.
+func (r Roster) MarkRemoved(ctx context.Context, m Member, read int64) error {
+	m.Removed = time.Now().UTC()
+	stored, err := r.put(ctx, m, store.Key(r.Keys.Members()+string(m.ID)).Untouched(read))
+	if err == nil && !stored {
+		return store.ErrRaced
+	}
 	return err
 }
 

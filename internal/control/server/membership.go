@@ -13,6 +13,7 @@ import (
 
 	"twill/internal/control/cluster"
 	"twill/internal/control/pki"
+	"twill/internal/control/store"
 	"twill/subnet"
 )
 
@@ -110,19 +111,23 @@ func (s *server) dropAbandoned(ctx context.Context) error {
 // remove takes away a member's seat, its place in the roster and then its subnet, so that it cannot
 // claim that again. It can be repeated.
 func (s *server) remove(ctx context.Context, id subnet.NodeID) error {
-	m, err := s.roster.Member(ctx, id)
-	if err != nil {
-		return err
-	}
-	if m.ID != "" && m.Removed.IsZero() {
+	// A worker that becomes a server meanwhile must lose that seat too.
+	err := store.UntilUnraced(func() error {
+		m, revision, err := s.roster.MemberAt(ctx, id)
+		if err != nil || m.ID == "" || !m.Removed.IsZero() {
+			return err
+		}
 		if err := s.unseat(ctx, m); err != nil {
 			return err
 		}
-		m.Removed = time.Now().UTC()
-		if err := s.roster.Put(ctx, m); err != nil {
+		if err := s.roster.MarkRemoved(ctx, m, revision); err != nil {
 			return err
 		}
 		s.Log.Info("member removed", "node", m.Name)
+		return nil
+	})
+	if err != nil {
+		return err
 	}
 	return cluster.Free(ctx, s.roster.Store, id)
 }
