@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"twill/internal/provision/setup"
 )
 
 // The exit statuses, beside 0.
@@ -52,7 +54,7 @@ func execute(ctx context.Context, root *cobra.Command, args []string) int {
 	for line := range strings.SplitSeq(err.Error(), "\n") {
 		root.PrintErrln("twill:", printable(strings.ReplaceAll(line, "\t", " ")))
 	}
-	if !started || errors.As(err, new(usageError)) {
+	if !started || errors.As(err, new(usageError)) || errors.As(err, new(setup.FlagError)) {
 		root.PrintErrf("See '%s --help'.\n", cmd.CommandPath())
 		return statusUsage
 	}

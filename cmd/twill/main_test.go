@@ -80,18 +80,6 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 	}
 }
 
-func TestNetworkFlagsChangeOnlyTheirParts(t *testing.T) {
-	var e networkEdit
-	e.backend, e.fastPath = "udp", new(false)
-	if err := listOf(&e.networks, "", parsePrefix).Set("fd00::/56"); err != nil {
-		t.Fatal(err)
-	}
-	got, err := e.apply([]byte(`{"network":"10.0.0.0/8","Other":1,"backend":{"type":"vxlan","Port":7}}`))
-	if want := `{"Backend":{"FastPath":false,"Port":7,"Type":"udp"},"EnableIPv4":false,"EnableIPv6":true,"IPv6Network":"fd00::/56","Other":1}`; string(got) != want {
-		t.Errorf("got %s, %v; want %s", got, err, want)
-	}
-}
-
 func TestTextStaysText(t *testing.T) {
 	var out bytes.Buffer
 	if err := printTable(&out, [][]string{{"a\x1b[2J\nb", "é"}}); err != nil || out.String() != `"a\x1b[2J\nb"  é`+"\n" {

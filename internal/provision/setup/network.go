@@ -1,0 +1,172 @@
+package setup
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"twill/internal/control/store"
+	"twill/internal/ipmath"
+	"twill/subnet"
+	leases "twill/subnet/etcd"
+	services "twill/svc/etcd"
+)
+
+// A FlagError is a mistake in what the operator asked for, as against a fault of the machine or the cluster.
+type FlagError struct{ error }
+
+// FlagErrorf formats a FlagError.
+func FlagErrorf(format string, args ...any) error { return FlagError{fmt.Errorf(format, args...)} }
+
+// A NetworkEdit changes some parts of a network config. A field that is zero changes nothing.
+type NetworkEdit struct {
+	Ranges
+	Backend  string
+	Domain   string
+	MTU      uint16
+	FastPath *bool
+}
+
+// IsZero reports whether the edit changes nothing.
+func (e NetworkEdit) IsZero() bool {
+	return len(e.Pods)+len(e.Services) == 0 && e.Domain == "" && !e.editsBackend()
+}
+
+func (e NetworkEdit) editsBackend() bool { return e.Backend != "" || e.MTU != 0 || e.FastPath != nil }
+
+// Apply returns a config's text with the edit made. A nil text stands for a new network's.
+func (e NetworkEdit) Apply(text []byte) ([]byte, error) {
+	if text == nil {
+		text = []byte(`{"Backend":{"Type":"vxlan"}}`)
+	}
+	if e.IsZero() {
+		return text, nil
+	}
+	var config object
+	if err := json.Unmarshal(text, &config); err != nil || config == nil {
+		return nil, errors.New("the config to change is not a JSON object; give a whole one instead")
+	}
+	if err := putRanges(config, "Network", e.Pods); err != nil {
+		return nil, err
+	}
+	if err := putRanges(config, "ServiceNetwork", e.Services); err != nil {
+		return nil, err
+	}
+	if len(e.Pods) > 0 {
+		put(config, "EnableIPv4", config["Network"] != nil)
+		put(config, "EnableIPv6", config["IPv6Network"] != nil)
+	}
+	if e.Domain != "" {
+		put(config, "ClusterDomain", e.Domain)
+	}
+	if e.editsBackend() {
+		if err := e.putBackend(config); err != nil {
+			return nil, err
+		}
+	}
+	return json.Marshal(config)
+}
+
+// putRanges replaces a field's ranges in both families, if any is given.
+func putRanges(config object, field string, ranges []netip.Prefix) error {
+	if len(ranges) > 2 || len(ranges) == 2 && ranges[0].Addr().Is4() == ranges[1].Addr().Is4() {
+		return FlagErrorf("%s: give at most one range of each family", field)
+	}
+	if len(ranges) > 0 {
+		config.take(field)
+		config.take("IPv6" + field)
+	}
+	for _, p := range ranges {
+		if p.Addr().Is4() {
+			put(config, field, p)
+		} else {
+			put(config, "IPv6"+field, p)
+		}
+	}
+	return nil
+}
+
+func (e NetworkEdit) putBackend(config object) error {
+	var backend object
+	if json.Unmarshal(config.take("Backend"), &backend) != nil || backend == nil {
+		backend = object{"Type": []byte(`"udp"`)} // That is what a config without one means.
+	}
+	if e.Backend != "" {
+		put(backend, "Type", e.Backend)
+	}
+	if e.MTU != 0 {
+		put(backend, "MTU", e.MTU)
+	}
+	if e.FastPath != nil {
+		put(backend, "FastPath", *e.FastPath)
+	}
+	put(config, "Backend", backend)
+	var kind string
+	named := json.Unmarshal(backend.take("Type"), &kind) == nil
+	if e.FastPath != nil && *e.FastPath && named && !strings.EqualFold(kind, string(subnet.VXLAN)) {
+		return FlagErrorf("--fast-path is for vxlan, and the backend is %q", kind)
+	}
+	return nil
+}
+
+// An object is a JSON object whose unknown fields are kept, and whose names match in any case.
+type object map[string]json.RawMessage
+
+func (o object) take(name string) (value json.RawMessage) {
+	for _, key := range slices.Sorted(maps.Keys(o)) {
+		if strings.EqualFold(key, name) {
+			value = o[key]
+			delete(o, key)
+		}
+	}
+	return value
+}
+
+func put[T any](o object, name string, value T) {
+	o.take(name)
+	o[name], _ = json.Marshal(value) // Strings, ranges and objects always can be.
+}
+
+// SetNetwork makes an edit to a whole config or, if that is nil, to the store's, and stores the result.
+// Unless forced, it refuses one that a node or a service does not fit.
+func SetNetwork(ctx context.Context, s *store.Store, whole []byte, e NetworkEdit, force bool) (subnet.Config, error) {
+	var config subnet.Config
+	err := leases.New(s).EditConfig(ctx, force, func(text []byte) ([]byte, error) {
+		if whole != nil {
+			text = whole
+		}
+		text, err := e.Apply(text)
+		if err != nil {
+			return nil, err
+		}
+		if config, err = subnet.ParseConfig(text); err != nil {
+			return nil, fmt.Errorf("the network config: %w", err)
+		}
+		if force {
+			return text, nil
+		}
+		return text, checkServicesFit(ctx, s, config)
+	})
+	return config, err
+}
+
+func checkServicesFit(ctx context.Context, s *store.Store, config subnet.Config) error {
+	all, err := services.New(s).List(ctx)
+	if errors.Is(err, store.ErrNoConfig) {
+		return nil
+	}
+	for _, service := range all.Put {
+		for _, addr := range service.ClusterIPs {
+			if !ipmath.Within(config.ServiceNetworks(), addr) {
+				return fmt.Errorf("service %q has the address %s, which the new config has no place for; "+
+					"delete it first, or pass --force", service.ID(), addr)
+			}
+		}
+	}
+	return err
+}
