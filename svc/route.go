@@ -89,3 +89,11 @@ type Engine interface {
 	// Close ends the engine's own work and leaves the kernel as it is.
 	Close()
 }
+
+// A Recoverer is an Engine that can read its routes back from the kernel, for a node that has no better record.
+type Recoverer interface {
+	// Recover returns a route for each service frontend that the kernel holds whole, in order and without an Owner.
+	// A Sync of them keeps every client's endpoints, shares and restrictions. Kind and ServicePort are guesses.
+	// It changes nothing, and may be called before the first Sync.
+	Recover() ([]*Route, error)
+}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 
 	"twill/internal/netfilter/firewall"
@@ -37,6 +38,8 @@ type Engine struct {
 	nextPoll time.Time
 	// unchecked is the rest of the round that Check is on.
 	unchecked []svc.Frontend
+	// held holds the names of the damaged things whose repair a witness has refused. Sync leaves them alone.
+	held map[string]bool
 	// foreign holds the frontends at which another program has a virtual server.
 	foreign map[svc.Frontend]bool
 	// lacking holds the schedulers that the kernel has refused.
@@ -49,7 +52,14 @@ func New(f *firewall.Firewall, c Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Engine{config: c, firewall: f, kernel: kernel, journal: newJournal(c.StateDir)}
+	e := &Engine{
+		config:   c,
+		firewall: f,
+		kernel:   kernel,
+		journal:  newJournal(c.StateDir),
+		servers:  map[svc.Frontend]*server{},
+		held:     map[string]bool{},
+	}
 	f.AddIPVS(serves, exceptions)
 	return e, nil
 }
@@ -77,9 +87,10 @@ func refusesFragments(r *svc.Route) bool {
 	return r.Frontend.Protocol == svc.UDP && r.Frontend.Addr.Addr().Is6()
 }
 
-// Sync makes the kernel hold exactly these routes, beside what is draining.
+// Sync makes the kernel hold exactly these routes, beside what is draining. It leaves alone what a witness has
+// refused to have repaired, unless a route cannot be applied otherwise.
 func (e *Engine) Sync(routes []*svc.Route) error {
-	if err := errors.Join(e.tune(), e.KeepPolicy(nil), e.load(routes)); err != nil {
+	if err := errors.Join(e.tune(), syncPolicy(e.config.Subnets, e.config.Marks, e.notHeld), e.load(routes)); err != nil {
 		return err
 	}
 	var had []svc.Frontend
@@ -105,17 +116,19 @@ func (e *Engine) Update(gone, come []*svc.Route) error {
 // change makes a virtual server before its packets are marked, and removes it after.
 func (e *Engine) change(had []svc.Frontend, come []*svc.Route, mark func() error) error {
 	wanted := make(map[svc.Frontend]bool, len(come))
-	var added []svc.Frontend
+	var served []*svc.Route
 	for _, r := range come {
-		if wanted[r.Frontend] = serves(r); serves(r) && !e.foreign[r.Frontend] {
-			added = append(added, r.Frontend)
+		wanted[r.Frontend] = serves(r)
+		if serves(r) && !e.foreign[r.Frontend] {
+			served = append(served, r)
 		}
 	}
-	e.journal.add(added)
+	e.journal.add(served)
 	var errs []error
-	for _, r := range come {
-		if serves(r) && !e.foreign[r.Frontend] {
-			errs = append(errs, e.put(r))
+	for _, r := range served {
+		if err := e.put(r); err != nil {
+			delete(e.held, r.Frontend.String()) // The Sync that follows must read this server.
+			errs = append(errs, err)
 		}
 	}
 	if err := mark(); err != nil {
@@ -164,17 +177,17 @@ func Adopt(stateDir string, theirs func(svc.Frontend) bool) error {
 	if err != nil {
 		return fmt.Errorf("list the IPVS services: %w", err)
 	}
-	var adopted []svc.Frontend
+	var adopted []*svc.Route
 	for _, service := range services {
 		if frontend, ok := frontendOf(service); ok && theirs(frontend) {
-			adopted = append(adopted, frontend)
+			adopted = append(adopted, &svc.Route{Frontend: frontend})
 		}
 	}
 	j := newJournal(stateDir)
 	if err := j.load(); err != nil {
 		return err
 	}
-	j.add(adopted)
+	j.add(slices.DeleteFunc(adopted, func(r *svc.Route) bool { return j.ours[r.Frontend] }))
 	return j.failure
 }
 

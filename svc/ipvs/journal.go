@@ -16,7 +16,8 @@ import (
 	"twill/svc"
 )
 
-// journalFormat is the journal's first line. Each further line is "+" or "-" and a frontend.
+// journalFormat is the journal's first line. Each further line is a sign and a frontend: "+" for one
+// that is ours and open to all, "!" after that if it has source ranges, and "-" for one that has gone.
 var journalFormat = statefile.Format[journalHead]{Version: 1}
 
 type journalHead struct {
@@ -30,6 +31,8 @@ type journalHead struct {
 type journal struct {
 	path string
 	ours map[svc.Frontend]bool
+	// restricted holds those of them that have source ranges, which only nftables knows.
+	restricted map[svc.Frontend]bool
 	// lines counts the file's entries. It is -1 if the file must be written anew.
 	lines int
 	// failure is why the file is behind. A full disk must not keep services from being routed.
@@ -49,7 +52,8 @@ func (j *journal) load() error {
 	if j.failure != nil {
 		return nil //nolint:nilerr // The file is behind, so what is in memory stands.
 	}
-	j.ours, j.lines = map[svc.Frontend]bool{}, -1
+	j.ours, j.restricted = parseEntries("")
+	j.lines = -1
 	data, err := os.ReadFile(j.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -62,14 +66,14 @@ func (j *journal) load() error {
 		return fmt.Errorf("read %s: %w", j.path, err)
 	}
 	if head == thisBoot() {
-		j.ours = parseEntries(string(entries))
+		j.ours, j.restricted = parseEntries(string(entries))
 	}
 	return nil
 }
 
 // parseEntries skips a line that a crash cut short: its server was never made.
-func parseEntries(text string) map[svc.Frontend]bool {
-	ours := map[svc.Frontend]bool{}
+func parseEntries(text string) (ours, restricted map[svc.Frontend]bool) {
+	ours, restricted = map[svc.Frontend]bool{}, map[svc.Frontend]bool{}
 	for line := range strings.Lines(text) {
 		addr, protocol, _ := strings.Cut(strings.TrimSuffix(line[1:], "\n"), "/")
 		var f svc.Frontend
@@ -78,25 +82,45 @@ func parseEntries(text string) map[svc.Frontend]bool {
 		case !f.Addr.IsValid() || f.Protocol.UnmarshalText([]byte(protocol)) != nil:
 		case line[0] == '+':
 			ours[f] = true
+			delete(restricted, f)
+		case line[0] == '!':
+			restricted[f] = true
 		case line[0] == '-':
 			delete(ours, f)
+			delete(restricted, f)
 		}
 	}
-	return ours
+	return ours, restricted
 }
 
-func (j *journal) add(frontends []svc.Frontend) {
+func (j *journal) add(routes []*svc.Route) {
 	var text []byte
-	for _, f := range frontends {
-		if !j.ours[f] {
-			j.ours[f], text = true, fmt.Appendf(text, "+%s\n", f)
+	for _, r := range routes {
+		f, restricted := r.Frontend, len(r.SourceRanges) > 0
+		if j.ours[f] && j.restricted[f] == restricted {
+			continue
 		}
+		j.ours[f] = true
+		delete(j.restricted, f)
+		if restricted {
+			j.restricted[f] = true
+		}
+		text = j.appendEntry(text, f)
 	}
 	j.append(text)
 }
 
+func (j *journal) appendEntry(text []byte, f svc.Frontend) []byte {
+	text = fmt.Appendf(text, "+%s\n", f)
+	if j.restricted[f] {
+		text = fmt.Appendf(text, "!%s\n", f)
+	}
+	return text
+}
+
 func (j *journal) remove(f svc.Frontend) {
 	delete(j.ours, f)
+	delete(j.restricted, f)
 	j.append(fmt.Appendf(nil, "-%s\n", f))
 }
 
@@ -105,7 +129,7 @@ func (j *journal) append(text []byte) {
 	if len(text) == 0 {
 		return
 	}
-	if j.lines >= 0 && j.lines <= 2*len(j.ours)+slack && j.failure == nil {
+	if j.lines >= 0 && j.lines <= 2*(len(j.ours)+len(j.restricted))+slack && j.failure == nil {
 		if file, err := os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0); err == nil {
 			j.lines += bytes.Count(text, []byte("\n"))
 			if _, err = file.Write(text); errors.Join(err, file.Close()) == nil {
@@ -121,9 +145,9 @@ func (j *journal) compact() {
 	text, _ := journalFormat.Encode(thisBoot()) // A string always can be.
 	text = append(text, '\n')
 	for _, f := range slices.SortedFunc(maps.Keys(j.ours), svc.Frontend.Compare) {
-		text = fmt.Appendf(text, "+%s\n", f)
+		text = j.appendEntry(text, f)
 	}
-	j.lines = len(j.ours)
+	j.lines = len(j.ours) + len(j.restricted)
 	_, j.failure = statefile.Write(j.path, text, 0o600)
 }
 

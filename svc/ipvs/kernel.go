@@ -109,7 +109,7 @@ func (e *Engine) tune() error {
 		}
 	}
 	timeouts, err := e.kernel.GetConfig()
-	if err == nil && timeouts.TimeoutTCP < idleTimeout {
+	if err == nil && timeouts.TimeoutTCP < idleTimeout && !e.held[timeoutsName] {
 		err = e.kernel.SetConfig(&ipvs.Config{TimeoutTCP: idleTimeout})
 	}
 	if err != nil {

@@ -34,7 +34,7 @@ func (r policyRule) String() string {
 	if r.family == netlink.FAMILY_V4 {
 		family = "IPv4"
 	}
-	return fmt.Sprintf("rule %d, from %s mark %#x to table %d", rulePriority, family, r.mark, r.table)
+	return fmt.Sprintf("%s rule %d from mark %#x to table %d", family, rulePriority, r.mark, r.table)
 }
 
 func (r policyRule) toNetlink() *netlink.Rule {

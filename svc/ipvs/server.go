@@ -3,6 +3,7 @@ package ipvs
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"time"
 
@@ -85,7 +86,9 @@ func toDestination(at netip.AddrPort, weight uint16) *ipvs.Destination {
 // load reads our virtual servers. One that is not in the journal is adopted only at a cluster IP,
 // which no other program may serve.
 func (e *Engine) load(routes []*svc.Route) error {
-	e.servers, e.draining = map[svc.Frontend]*server{}, map[*server]bool{}
+	// A server whose repair is held counts as being what was last written.
+	maps.DeleteFunc(e.servers, func(f svc.Frontend, _ *server) bool { return !e.isHeld(f) })
+	e.draining = map[*server]bool{}
 	e.foreign, e.lacking = map[svc.Frontend]bool{}, map[svc.Scheduler]bool{}
 	if err := e.journal.load(); err != nil {
 		return err
@@ -100,11 +103,13 @@ func (e *Engine) load(routes []*svc.Route) error {
 	}
 	for _, service := range services {
 		switch frontend, ok := frontendOf(service); {
-		case !ok:
+		case !ok, e.servers[frontend] != nil:
 		case e.journal.ours[frontend] || clusterIP[frontend]:
-			if e.servers[frontend], err = e.readServer(frontend, service); err != nil {
+			s, err := e.readServer(frontend, service)
+			if err != nil {
 				return err
 			}
+			e.servers[frontend] = s
 		default:
 			e.foreign[frontend] = true
 		}
@@ -112,6 +117,7 @@ func (e *Engine) load(routes []*svc.Route) error {
 	for frontend := range e.journal.ours {
 		if e.servers[frontend] == nil {
 			delete(e.journal.ours, frontend)
+			delete(e.journal.restricted, frontend)
 		}
 	}
 	return nil
@@ -246,6 +252,9 @@ func (e *Engine) Tend(now time.Time) error {
 	}
 	e.nextPoll = now.Add(pollInterval)
 	for s := range e.draining {
+		if e.isHeld(s.frontend) {
+			continue
+		}
 		destinations, err := e.kernel.GetDestinations(toService(s.frontend, s.settings))
 		if err != nil {
 			return fmt.Errorf("list the destinations of %s: %w", s.frontend, err)
@@ -277,6 +286,7 @@ func (e *Engine) remove(frontend svc.Frontend) error {
 	}
 	delete(e.servers, frontend)
 	delete(e.draining, s)
+	delete(e.held, frontend.String())
 	e.journal.remove(frontend)
 	return nil
 }

@@ -43,6 +43,9 @@ func (e *Engine) Sync(routes []*svc.Route) error { return e.firewall.Sync(routes
 // Update replaces the routes in gone by those in come.
 func (e *Engine) Update(gone, come []*svc.Route) error { return e.firewall.Update(gone, come) }
 
+// Recover reads the routes back from the engine's table. A bare engine has none. See svc.Recoverer.
+func (e *Engine) Recover() ([]*svc.Route, error) { return e.firewall.Recover(nil) }
+
 // Tend has nothing to do.
 func (*Engine) Tend(time.Time) error { return nil }
 

@@ -107,12 +107,31 @@ func (n *node) stop() {
 	}
 }
 
-func (n *node) restart(table *svc.Table) (err error) {
-	n.stop()
+func (n *node) restart(table *svc.Table) error {
+	if err := n.open(); err != nil {
+		return err
+	}
+	table.Changes()
+	return n.engine.Sync(table.Routes())
+}
+
+func config() firewall.Config {
 	marks, _ := firewall.MarksIn(firewall.DefaultMarkMask)
-	subnets := svctest.Node().Subnets
-	networks := []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00:10:244::/56")}
-	if n.firewall, err = firewall.New(firewall.Config{Networks: networks, Subnets: subnets, MTU: 1400, Marks: marks, Masquerade: true}); err != nil {
+	return firewall.Config{
+		Networks:        []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00:10:244::/56")},
+		Subnets:         svctest.Node().Subnets,
+		ServiceNetworks: []netip.Prefix{netip.MustParsePrefix("10.96.0.0/12")},
+		MTU:             1400,
+		Marks:           marks,
+		Masquerade:      true,
+	}
+}
+
+// open replaces the engine by one that has yet to look at the kernel.
+func (n *node) open() (err error) {
+	n.stop()
+	subnets, marks := config().Subnets, config().Marks
+	if n.firewall, err = firewall.New(config()); err != nil {
 		return err
 	}
 	switch n.name {
@@ -126,8 +145,7 @@ func (n *node) restart(table *svc.Table) (err error) {
 			return err
 		}
 	}
-	table.Changes()
-	return n.engine.Sync(table.Routes())
+	return nil
 }
 
 // replay starts an engine on a table, applies steps, and returns what the kernel then holds.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/google/nftables"
 	"pgregory.net/rapid"
 
 	"twill/svc"
@@ -31,6 +32,36 @@ func TestSharesFollowWeights(t *testing.T) {
 	if got := shares([]svc.Target{{Weight: 10}, {Weight: 20}, {Weight: 70}}); [3]int(got) != [3]int{1, 2, 7} {
 		t.Errorf("weights 10, 20 and 70 have %v slots", got)
 	}
+}
+
+func TestWeightsAreFoundForAnyShares(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var targets []svc.Target
+		for _, w := range rapid.SliceOfN(rapid.Uint16Min(1), 1, 40).Draw(t, "weights") {
+			targets = append(targets, svc.Target{Weight: w})
+		}
+		counts := shares(targets)
+		weighFor(targets, counts)
+		if got := shares(targets); !slices.Equal(got, counts) {
+			t.Fatalf("the weights %v give %v slots, want %v", targets, got, counts)
+		}
+	})
+}
+
+func FuzzRecoveredSet(f *testing.F) {
+	key := frontendKey(svc.Frontend{Addr: netip.MustParseAddrPort("10.0.0.1:53")})
+	f.Add("anyone4-slots-to-64", []byte(key+"\x00\x00\x00\x00"), []byte(endpointValue(netip.MustParseAddrPort("10.0.0.2:53"))))
+	f.Add("allowed4-24", []byte(key+"\x0a\x00\x00\x00"), []byte{})
+	f.Fuzz(func(t *testing.T, name string, key, value []byte) {
+		remnants, timeouts := map[svc.Frontend]*remnant{}, map[string]uint32{}
+		readSet(name, []nftables.SetElement{{Key: key, Val: value}}, remnants, timeouts)
+		for _, m := range remnants {
+			m.listed = true
+			if m.finish(timeouts) && len(m.route.Targets)+len(m.route.Inside)+len(m.route.SourceRanges) > 0 {
+				t.Fatalf("one element made the route %+v", m.route)
+			}
+		}
+	})
 }
 
 func TestOneChangeMovesFewSlots(t *testing.T) {

@@ -66,7 +66,12 @@ func appendFrontend(b []byte, f svc.Frontend) []byte {
 	return appendPort(append(appendAddr(b, f.Addr.Addr()), f.Protocol.Number(), 0, 0, 0), f.Addr.Port())
 }
 
-func frontendKey(f svc.Frontend) string { return string(appendFrontend(make([]byte, 0, 24), f)) }
+// The lengths of a frontend's key in each family.
+const frontendKey4, frontendKey6 = 12, 24
+
+func frontendKey(f svc.Frontend) string {
+	return string(appendFrontend(make([]byte, 0, frontendKey6), f))
+}
 
 func endpointValue(e netip.AddrPort) string {
 	return string(appendPort(appendAddr(make([]byte, 0, 20), e.Addr()), e.Port()))
@@ -80,4 +85,13 @@ func parseFrontend(key []byte) (svc.Frontend, bool) {
 	}
 	p, ok := svc.ProtocolOf(key[split])
 	return svc.Frontend{Addr: netip.AddrPortFrom(addr, binary.BigEndian.Uint16(key[split+4:])), Protocol: p}, ok
+}
+
+func parseEndpoint(value []byte) (netip.AddrPort, bool) {
+	split := max(len(value)-4, 0)
+	addr, ok := netip.AddrFromSlice(value[:split])
+	if !ok {
+		return netip.AddrPort{}, false
+	}
+	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(value[split:])), true
 }

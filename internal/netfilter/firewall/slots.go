@@ -2,7 +2,9 @@ package firewall
 
 import (
 	"hash/fnv"
+	"math"
 	"math/rand/v2"
+	"slices"
 
 	"twill/svc"
 )
@@ -10,6 +12,8 @@ import (
 // maxSlots bounds the elements that one frontend's weights become, unless it has so many targets
 // that this would leave fewer than four for each. Shares that need more are rounded.
 const maxSlots = 1024
+
+func slotLimit(targets int) int { return max(maxSlots, 4*targets) }
 
 // shares returns how many slots each target has.
 func shares(targets []svc.Target) []int {
@@ -20,14 +24,64 @@ func shares(targets []svc.Target) []int {
 			divisor, w = w, divisor%w
 		}
 	}
-	limit := max(maxSlots, 4*len(targets))
+	limit := slotLimit(len(targets))
 	counts := make([]int, len(targets))
 	for i, t := range targets {
-		if counts[i] = int(t.Weight) / divisor; total/divisor > limit {
+		counts[i] = int(t.Weight) / divisor
+		if total/divisor > limit {
 			counts[i] = max(1, (int(t.Weight)*limit+total/2)/total)
 		}
 	}
 	return counts
+}
+
+// weighFor gives the targets weights for which shares returns the counts.
+//
+// The counts themselves will do, unless they were rounded: then they may have a common divisor, or exceed the
+// limit. So it takes back the rounding evenly, and looks for a scale at which the result rounds as before.
+func weighFor(targets []svc.Target, counts []int) {
+	fits := func(weight func(i int) float64) bool {
+		for i := range targets {
+			targets[i].Weight = uint16(min(max(1, math.Round(weight(i))), math.MaxUint16))
+		}
+		return slices.Equal(shares(targets), counts)
+	}
+	plain := func(i int) float64 { return float64(counts[i]) }
+	if fits(plain) {
+		return
+	}
+	excess := -slotLimit(len(counts))
+	for _, count := range counts {
+		excess += count
+	}
+	// Rounding adds at most half a slot, or a whole one to a target that would have had none.
+	room := func(count int) float64 {
+		if count == 1 && excess > 0 {
+			return 1
+		}
+		return 0.5
+	}
+	allRoom := 0.0
+	for _, count := range counts {
+		allRoom += room(count)
+	}
+	exact := make([]float64, len(counts))
+	for i, count := range counts {
+		exact[i] = float64(count) - float64(excess)*room(count)/allRoom
+	}
+	largest := slices.Index(exact, slices.Max(exact))
+	for attempt := range 2 * maxSlots {
+		scale := float64(math.MaxUint16-attempt/2) / exact[largest]
+		if fits(func(i int) float64 {
+			if i == largest {
+				return exact[i]*scale - float64(attempt%2) // One less breaks a common divisor.
+			}
+			return exact[i] * scale
+		}) {
+			return
+		}
+	}
+	fits(plain)
 }
 
 // fillSlots returns the endpoint of each slot, as a map's value.
