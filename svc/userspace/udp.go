@@ -57,9 +57,46 @@ func (e *Engine) listenUDP(gateway netip.Addr, p *pool) (err error) {
 	return nil
 }
 
+// sessions holds the queue of each client that has a session. One lock covers both queueing a datagram and ending
+// a session, so that no datagram is left in a queue that nobody reads.
+type sessions struct {
+	mu     sync.Mutex
+	queues map[netip.AddrPort]chan []byte
+}
+
+// enqueue drops the datagram if the queue is full. The caller must start a session for a new queue.
+func (s *sessions) enqueue(client netip.AddrPort, data []byte) (queue chan []byte, isNew bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.queues == nil {
+		s.queues = map[netip.AddrPort]chan []byte{}
+	}
+	queue, known := s.queues[client]
+	if !known {
+		queue = make(chan []byte, sessionQueue)
+		s.queues[client] = queue
+	}
+	select {
+	case queue <- data:
+	default:
+	}
+	return queue, !known
+}
+
+// endIfIdle ends a client's session unless a datagram waits.
+func (s *sessions) endIfIdle(client netip.AddrPort) (ended bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.queues[client]) > 0 {
+		return false
+	}
+	delete(s.queues, client)
+	return true
+}
+
 // dispatch hands each datagram to its client's session.
 func (e *Engine) dispatch(p *pool) {
-	var sessions sync.Map
+	var all sessions
 	for {
 		data, client, err := receive(p.datagrams)
 		if errors.Is(err, net.ErrClosed) {
@@ -67,34 +104,24 @@ func (e *Engine) dispatch(p *pool) {
 		} else if err != nil {
 			continue
 		}
-		queue, known := sessions.Load(client)
-		if !known {
-			queue = make(chan []byte, sessionQueue)
-			sessions.Store(client, queue)
-		}
-		select {
-		case queue.(chan []byte) <- data:
-		default:
-		}
-		if !known {
+		if queue, isNew := all.enqueue(client, data); isNew {
 			e.workers.Go(func() {
-				defer sessions.Delete(client)
-				e.session(p, client, queue.(chan []byte))
+				for !all.endIfIdle(client) {
+					e.serveDatagrams(p, client, queue)
+				}
 			})
 		}
 	}
 }
 
-// session serves one client until it falls silent. When an endpoint refuses a datagram, the next is
-// sent the same one; when an endpoint leaves, the client's next datagram picks another.
-func (e *Engine) session(p *pool, client netip.AddrPort, queue chan []byte) {
-	for len(queue) > 0 {
-		last := <-queue
-		for endpoint := range e.candidates(p, client.Addr()) {
-			var refused bool
-			if last, refused = e.exchange(p, client, endpoint, last, queue); !refused {
-				break
-			}
+// serveDatagrams serves a client until it falls silent or its endpoint leaves. When an endpoint
+// refuses a datagram, the next is sent the same one.
+func (e *Engine) serveDatagrams(p *pool, client netip.AddrPort, queue chan []byte) {
+	last := <-queue
+	for endpoint := range e.candidates(p, client.Addr()) {
+		var refused bool
+		if last, refused = e.exchange(p, client, endpoint, last, queue); !refused {
+			return
 		}
 	}
 }
@@ -129,11 +156,16 @@ func (e *Engine) exchange(p *pool, client, endpoint netip.AddrPort, last []byte,
 		if _, err := server.Write(last); errors.Is(err, unix.ECONNREFUSED) {
 			return last, true
 		}
-		select {
-		case last = <-queue:
-			e.udpRoom.touch(seat)
-		case <-ctx.Done():
-			return last, errors.Is(context.Cause(ctx), unix.ECONNREFUSED) || errors.Is(context.Cause(ctx), unix.EHOSTUNREACH)
+		// Once the exchange has ended, nobody would read the reply to a datagram that it took from the queue.
+		if ctx.Err() == nil {
+			select {
+			case last = <-queue:
+				e.udpRoom.touch(seat)
+				continue
+			case <-ctx.Done():
+			}
 		}
+		cause := context.Cause(ctx)
+		return last, errors.Is(cause, unix.ECONNREFUSED) || errors.Is(cause, unix.EHOSTUNREACH)
 	}
 }
