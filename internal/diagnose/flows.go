@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"twill/internal/linux/conntrack"
 	"twill/internal/linux/kernel"
 	"twill/internal/node/localapi"
 )
@@ -11,7 +12,7 @@ import (
 // Flows lists the connections that this node has given to endpoints. Where conntrack leads only as far
 // as the userspace engine's proxy, the daemon says the rest.
 func (n *Node) Flows(ctx context.Context) ([]kernel.Flow, error) {
-	flows, err := kernel.Flows()
+	flows, err := conntrack.Flows()
 	if err != nil || n.Engine != "userspace" || !n.Running {
 		return flows, err
 	}

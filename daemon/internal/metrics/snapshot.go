@@ -8,6 +8,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"twill/internal/linux/conntrack"
 	"twill/internal/linux/kernel"
 	"twill/internal/netfilter/firewall"
 	"twill/internal/node/localapi"
@@ -105,7 +106,7 @@ func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 		gauge("conntrack_entries", "Tracked connections.", float64(fill.Entries))
 		gauge("conntrack_limit", "The most that there may be.", float64(fill.Limit))
 	}
-	if failures, err := kernel.ConntrackInsertFailures(); err == nil {
+	if failures, err := conntrack.InsertFailures(); err == nil {
 		counter("conntrack_insert_failures_total", "Packets lost in a race for one conntrack entry.", float64(failures))
 	}
 	collectPeers(gauge, s.Peers)

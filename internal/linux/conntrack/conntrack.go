@@ -1,0 +1,74 @@
+// Package conntrack reads and deletes the kernel's tracked connections. It never holds the whole table in memory.
+package conntrack
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	ct "github.com/ti-mo/conntrack"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/linux/kernel"
+	"twill/svc"
+)
+
+// Delete removes the entries that go to some frontends and for which stale is true, translated or not. The replier
+// is the source that replies have. With nil for the frontends, it asks about every TCP, UDP and SCTP entry.
+func Delete(frontends []svc.Frontend, stale func(frontend svc.Frontend, replier netip.AddrPort) bool) error {
+	conn, err := ct.Dial(nil)
+	if err != nil {
+		return explain("delete tracked connections", err)
+	}
+	defer conn.Close()
+	wanted := make(map[svc.Frontend]bool, len(frontends))
+	for _, f := range frontends {
+		wanted[f] = true
+	}
+	err = dump(filtersFor(frontends), func(entry *ct.Flow, flow kernel.Flow) error {
+		if frontends != nil && !wanted[flow.Frontend] || !stale(flow.Frontend, flow.Endpoint) {
+			return nil
+		}
+		err := conn.Delete(ct.Flow{TupleOrig: entry.TupleOrig, TupleReply: entry.TupleReply, Zone: entry.Zone})
+		if errors.Is(err, unix.ENOENT) {
+			return nil // It has expired meanwhile.
+		}
+		return err
+	})
+	return explain("delete tracked connections", err)
+}
+
+// Flows lists the connections whose destination is translated.
+func Flows() (flows []kernel.Flow, err error) {
+	err = dump(filtersFor(nil), func(_ *ct.Flow, flow kernel.Flow) error {
+		if flow.Endpoint != flow.Frontend.Addr {
+			flows = append(flows, flow)
+		}
+		return nil
+	})
+	return flows, explain("list the tracked connections", err)
+}
+
+// InsertFailures counts the packets that were lost because two of them raced to make one entry.
+func InsertFailures() (total uint64, err error) {
+	conn, err := ct.Dial(nil)
+	if err != nil {
+		return 0, explain("read conntrack's statistics", err)
+	}
+	defer conn.Close()
+	processors, err := conn.Stats()
+	for _, stats := range processors {
+		total += uint64(stats.InsertFailed)
+	}
+	return total, explain("read conntrack's statistics", err)
+}
+
+func explain(action string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, unix.EPERM):
+		return fmt.Errorf("%s: %w; run as root, or with CAP_NET_ADMIN", action, err)
+	}
+	return fmt.Errorf("%s: %w; the kernel needs nf_conntrack_netlink", action, err)
+}
