@@ -1,7 +1,9 @@
 package udp
 
 import (
+	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -12,20 +14,42 @@ import (
 	"twill/internal/reconcile/repair"
 )
 
-// ensureDevice makes the TUN device exist.
-func (b *Backend) ensureDevice(witness repair.Witness) (netlink.Link, error) {
-	// Until it has been made to last, a new device looks like another process's.
-	b.making.Lock()
-	defer b.making.Unlock()
-	link, err := kernel.EnsureLink(layout.TUN, func(netlink.Link) bool { return true }, createDevice, witness)
+// A device is the TUN device, which both Sync and Run open.
+type device struct {
+	// openOffloaded returns a queue that has a virtio header before each packet.
+	openOffloaded func() (int, error)
+
+	// mu is held while queues are opened: until it has been made to last, a new device looks like another process's.
+	mu            sync.Mutex
+	plainFailures int
+	plainFailure  error
+}
+
+func openOffloaded() (int, error) { return kernel.OpenTUN(layout.TUN, unix.IFF_MULTI_QUEUE) }
+
+// isRefusal reports whether an error may be the kernel's answer to an offload that it lacks or forbids.
+func isRefusal(err error) bool {
+	return errors.Is(err, unix.EINVAL) || errors.Is(err, errors.ErrUnsupported) || errors.Is(err, errNoOffloads)
+}
+
+var errNoOffloads = errors.New("the kernel refuses TUN offloads")
+
+// ensure makes the device exist.
+func (d *device) ensure(witness repair.Witness) (netlink.Link, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	link, err := kernel.EnsureLink(layout.TUN, func(netlink.Link) bool { return true }, d.createLocked, witness)
 	if t, ok := link.(*netlink.Tuntap); ok && t.NonPersist {
 		return nil, fmt.Errorf("another process holds %s; stop flanneld on this node", layout.TUN)
 	}
 	return link, err
 }
 
-func createDevice() (netlink.Link, error) {
-	fd, err := kernel.OpenTUN(layout.TUN, unix.IFF_MULTI_QUEUE)
+func (d *device) createLocked() (netlink.Link, error) {
+	fd, err := d.openOffloaded()
+	if isRefusal(err) {
+		fd, err = d.openPlain()
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%w, or use the vxlan backend", err)
 	}
@@ -52,37 +76,58 @@ func createDevice() (netlink.Link, error) {
 type attachment struct {
 	readers, writers []int
 	joins            offload.Kinds
+	// plain says that packets pass one at a time, with no virtio header.
+	plain bool
 }
 
-func attach(readers, writers int) (_ *attachment, err error) {
+// attach opens the queues with offloads or, if the kernel refuses those, without. The first queue to be opened
+// decides that for the device.
+func (d *device) attach(readers, writers int) (*attachment, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	a := new(attachment)
+	err := a.open(d.openOffloaded, readers, writers)
+	if !isRefusal(err) {
+		return a, err
+	}
+	// An earlier process may have left offloads on, and a plain queue could not describe such packets.
+	_ = kernel.SetChecksumOffload(layout.TUN, false) // A kernel that refuses this has never had them on.
+	a = &attachment{plain: true}
+	return a, a.open(d.openPlain, readers, writers)
+}
+
+// open leaves no queue open if it fails.
+func (a *attachment) open(openQueue func() (int, error), readers, writers int) error {
 	for i := range writers + readers {
-		fd, err := kernel.OpenTUN(layout.TUN, unix.IFF_MULTI_QUEUE)
+		fd, err := openQueue()
 		switch {
 		case err != nil:
 		case i >= writers:
 			a.readers = append(a.readers, fd)
 		default:
-			if a.writers = append(a.writers, fd); i == 0 {
-				a.joins = setOffloads(fd)
+			a.writers = append(a.writers, fd)
+			if i == 0 && !a.plain {
+				a.joins, err = setOffloads(fd)
 			}
-			err = kernel.DetachTUN(fd)
+			err = errors.Join(err, kernel.DetachTUN(fd))
 		}
 		if err != nil {
 			a.close()
-			return nil, err
+			return err
 		}
 	}
-	return a, nil
+	return nil
 }
 
 // setOffloads has the device pass TCP packets of up to 64 KiB. UDP's offload is only tried, to learn
 // whether the kernel takes joined datagrams: pods seldom send any.
-func setOffloads(fd int) offload.Kinds {
+func setOffloads(fd int) (offload.Kinds, error) {
 	const tcp, udp = unix.TUN_F_CSUM | unix.TUN_F_TSO4 | unix.TUN_F_TSO6, unix.TUN_F_USO4 | unix.TUN_F_USO6
-	joins := offload.Kinds{UDP: unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, tcp|udp) == nil}
-	joins.TCP = unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, tcp) == nil
-	return joins
+	joinsUDP := unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, tcp|udp) == nil
+	if unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, tcp) != nil {
+		return offload.Kinds{}, errNoOffloads
+	}
+	return offload.Kinds{TCP: true, UDP: joinsUDP}, nil
 }
 
 func (a *attachment) close() {

@@ -46,10 +46,13 @@ func newInbound(peers *peerTable, joins offload.Kinds, write func([][]byte)) *in
 
 // writerTo returns what writes to one of the device's queues. A malformed packet, or a device that is
 // down, loses packets as any link would. The outbound side notices a device that is gone.
-func writerTo(queue int) func([][]byte) {
+func writerTo(queue int, plain bool) func([][]byte) {
 	var data []unix.Iovec
 	return func(parts [][]byte) {
 		data = data[:0]
+		if plain {
+			parts = parts[1:] // The first is the virtio header.
+		}
 		for _, part := range parts {
 			data = append(data, vector(part))
 		}

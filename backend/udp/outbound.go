@@ -19,6 +19,8 @@ type outbound struct {
 	peers   *peerTable
 	batches map[subnet.Family]*batch
 	mtu     int
+	// plain says that the device's packets have no virtio header.
+	plain bool
 	// buffer holds one turn's packets, one after the other, until they are sent.
 	buffer []byte
 	// carried is the bytes of the last turn.
@@ -37,7 +39,7 @@ func (o *outbound) turn(queue int) error {
 	defer o.flush()
 	o.carried = 0
 	for count := 0; o.carried <= turnBytes && count < turnPackets; count++ {
-		switch n, err := unix.Read(queue, o.buffer[o.carried:][:offload.HeaderSize+offload.Largest]); {
+		switch n, err := o.read(queue, o.buffer[o.carried:][:offload.HeaderSize+offload.Largest]); {
 		case err == nil:
 			o.add(o.buffer[o.carried:][:n])
 			o.carried += n
@@ -51,6 +53,16 @@ func (o *outbound) turn(queue int) error {
 		}
 	}
 	return nil
+}
+
+// read gives a plain packet the header that asks for no offload.
+func (o *outbound) read(queue int, into []byte) (int, error) {
+	if !o.plain {
+		return unix.Read(queue, into)
+	}
+	clear(into[:offload.HeaderSize])
+	n, err := unix.Read(queue, into[offload.HeaderSize:])
+	return offload.HeaderSize + n, err
 }
 
 func (o *outbound) add(data []byte) {

@@ -14,7 +14,6 @@ import (
 	"encoding/json"
 	"log/slog"
 	"runtime"
-	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -45,7 +44,7 @@ type Backend struct {
 	witness  repair.Witness
 	routes   *peerroutes.Table
 	peers    peerTable
-	making   sync.Mutex
+	device   device
 	gate     *gate.Gate
 	// index is the device's, as of the last Sync, or 0 if that found none that is up.
 	index int
@@ -64,6 +63,7 @@ func New(o backend.Options) (*Backend, error) {
 		log:      o.Log,
 		witness:  o.Witness,
 		gate:     gate.New(),
+		device:   device{openOffloaded: openOffloaded},
 	}
 	b.routes = peerroutes.ForBackend(o, b)
 	return b, nil
@@ -84,7 +84,7 @@ func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 	defer b.gate.Synced()
 	b.index = 0
 	witness := kernel.AskOnce(b.witness)
-	link, err := b.ensureDevice(witness)
+	link, err := b.device.ensure(witness)
 	if err != nil {
 		return err
 	}
@@ -117,13 +117,13 @@ func (b *Backend) Run(ctx context.Context) error {
 		}
 	}
 	err := b.gate.Await(ctx, func(witness repair.Witness) error {
-		_, err := b.ensureDevice(witness)
+		_, err := b.device.ensure(witness)
 		return err
 	})
 	if err != nil || ctx.Err() != nil {
 		return err
 	}
-	device, err := attach(queues, len(workers))
+	device, err := b.device.attach(queues, len(workers))
 	if err != nil {
 		return err
 	}
@@ -132,11 +132,14 @@ func (b *Backend) Run(ctx context.Context) error {
 		w := &workers[i%len(workers)]
 		w.queues = append(w.queues, queue)
 	}
-	b.log.Info("forwarding through TUN", "device", layout.TUN, "workers", len(workers), "tunOffloads", device.joins.TCP, "udpOffloads", workers[0].sockets[0].segments)
+	b.log.Info("forwarding through TUN", "device", layout.TUN, "workers", len(workers),
+		"tunOffloads", device.joins.TCP, "udpOffloads", workers[0].sockets[0].segments)
 
 	g, running := errgroup.WithContext(ctx)
 	for i, w := range workers {
-		w.out, w.in = newOutbound(&b.peers, w.sockets, b.mtu), newInbound(&b.peers, device.joins, writerTo(device.writers[i]))
+		w.out = newOutbound(&b.peers, w.sockets, b.mtu)
+		w.out.plain = device.plain
+		w.in = newInbound(&b.peers, device.joins, writerTo(device.writers[i], device.plain))
 		g.Go(func() error { return w.run(running) })
 	}
 	if err := g.Wait(); ctx.Err() == nil {

@@ -29,7 +29,7 @@ type Monitor struct {
 	last map[netip.Prefix]Result
 }
 
-// Run probes until the context ends.
+// Run probes until the context ends. It calls peers once for each round of them all, and not for each probe.
 func (m *Monitor) Run(ctx context.Context, peers func() []subnet.Lease) {
 	var flying sync.WaitGroup
 	defer unwind.Wait(&flying)
@@ -44,7 +44,8 @@ func (m *Monitor) Run(ctx context.Context, peers func() []subnet.Lease) {
 		present := map[netip.Prefix]bool{}
 		for _, l := range peers() {
 			for _, b := range l.Blocks {
-				if present[b.Subnet] = true; len(present) > few && !pause(pace) {
+				present[b.Subnet] = true
+				if len(present) > few && !pause(pace) {
 					return
 				}
 				flying.Go(func() { m.note(b.Subnet, Reach(ctx, Address(l.Backend, b.Subnet), patience)) })

@@ -2,39 +2,47 @@ package kernel
 
 import (
 	"fmt"
-	"unsafe"
+	"maps"
+	"strings"
 
-	"golang.org/x/sys/unix"
+	"github.com/safchain/ethtool"
 )
 
 // ChecksumOffload reports whether a link leaves the checksums of what it sends to the card.
-func ChecksumOffload(name string) (bool, error) {
-	value, err := ethtool(name, unix.ETHTOOL_GTXCSUM, 0)
-	return value != 0, err
+func ChecksumOffload(name string) (on bool, _ error) {
+	err := withChecksumFeatures(name, func(_ *ethtool.Ethtool, features map[string]bool) error {
+		for _, active := range features {
+			on = on || active
+		}
+		return nil
+	})
+	return on, err
 }
 
 // SetChecksumOffload does what `ethtool -K NAME tx on` or `off` does.
 func SetChecksumOffload(name string, on bool) error {
-	_, err := ethtool(name, unix.ETHTOOL_STXCSUM, map[bool]uint32{true: 1}[on])
-	return err
+	return withChecksumFeatures(name, func(tool *ethtool.Ethtool, features map[string]bool) error {
+		for feature := range features {
+			features[feature] = on
+		}
+		return tool.Change(name, features)
+	})
 }
 
-func ethtool(name string, command, value uint32) (uint32, error) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+// withChecksumFeatures calls use with those features of a link that ethtool calls tx.
+func withChecksumFeatures(name string, use func(*ethtool.Ethtool, map[string]bool) error) error {
+	tool, err := ethtool.NewEthtool()
 	if err != nil {
-		return 0, err
+		return fmt.Errorf("the checksum offload of %s: %w", name, err)
 	}
-	defer func() { _ = unix.Close(fd) }()
-	// These are struct ethtool_value, and struct ifreq with a pointer in its union.
-	data := &struct{ command, value uint32 }{command, value}
-	request := struct {
-		name [unix.IFNAMSIZ]byte
-		data unsafe.Pointer
-		_    [16]byte
-	}{data: unsafe.Pointer(data)}
-	copy(request.name[:unix.IFNAMSIZ-1], name)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request))); errno != 0 {
-		return 0, fmt.Errorf("the checksum offload of %s: %w", name, errno)
+	defer tool.Close()
+	features, err := tool.Features(name)
+	if err == nil {
+		maps.DeleteFunc(features, func(f string, _ bool) bool { return !strings.HasPrefix(f, "tx-checksum-") })
+		err = use(tool, features)
 	}
-	return data.value, nil
+	if err != nil {
+		return fmt.Errorf("the checksum offload of %s: %w", name, err)
+	}
+	return nil
 }
