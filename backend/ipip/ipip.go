@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
+	"twill/internal/diagnose/explain"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/peerroutes"
 	"twill/internal/node/layout"
@@ -93,4 +94,10 @@ func (b *Backend) Update(gone, come []subnet.Block) error { return b.routes.Upda
 func (*Backend) Run(ctx context.Context) error {
 	<-ctx.Done()
 	return nil
+}
+
+// Explain tells a diagnosis how one family is carried to a peer.
+func Explain(_ backend.Options, peer subnet.Lease, family subnet.Family) explain.Tunnel {
+	block, _ := peer.Block(family)
+	return explain.Tunnel{Gateway: block.PublicIP, IPProtocol: unix.IPPROTO_IPIP, To: netip.AddrPortFrom(block.PublicIP, 0)}
 }

@@ -13,12 +13,15 @@ import (
 	"context"
 	"encoding/json"
 	"log/slog"
+	"net/netip"
 	"runtime"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"twill/backend"
 	"twill/backend/internal/gate"
+	"twill/internal/diagnose/explain"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/peerroutes"
 	"twill/internal/node/layout"
@@ -97,6 +100,12 @@ func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 // Route implements backend.Router.
 func (b *Backend) Route(subnet.Block) (backend.Route, error) {
 	return peerroutes.Through(layout.TUN, backend.Route{Link: b.index})
+}
+
+// Explain tells a diagnosis how one family is carried to a peer.
+func Explain(o backend.Options, peer subnet.Lease, family subnet.Family) explain.Tunnel {
+	block, _ := peer.Block(family)
+	return explain.Tunnel{IPProtocol: unix.IPPROTO_UDP, To: netip.AddrPortFrom(block.PublicIP, o.Network.Backend.Port)}
 }
 
 // Update replaces the peers in gone by those in come.

@@ -99,7 +99,7 @@ func (d *device) sync(own []subnet.Block, all peers) error {
 	} else if link.Attrs().Flags&net.FlagUp != 0 {
 		d.index = link.Attrs().Index
 	}
-	return explain(d.name, d.want.port, err)
+	return setUpError(d.name, d.want.port, err)
 }
 
 func (d *device) syncKernelLocked(witness repair.Witness) error {
@@ -133,7 +133,7 @@ func (d *device) update(gone, come peers) error {
 		delete(d.want.peers, key)
 	}
 	maps.Copy(d.want.peers, come)
-	return explain(d.name, d.want.port, d.changeLocked(settings{peers: gone}, settings{peers: come}))
+	return setUpError(d.name, d.want.port, d.changeLocked(settings{peers: gone}, settings{peers: come}))
 }
 
 func (d *device) changeLocked(from, to settings) (err error) {

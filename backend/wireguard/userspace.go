@@ -32,7 +32,7 @@ func startUserspace(name string, mtu int, s settings) (*wg.Device, error) {
 	}
 	if err != nil {
 		running.Close()
-		return nil, explain(name, s.port, err)
+		return nil, setUpError(name, s.port, err)
 	}
 	return running, nil
 }
@@ -77,7 +77,7 @@ func commands(c wgtypes.Config) string {
 	return text.String()
 }
 
-func explain(name string, port uint16, err error) error {
+func setUpError(name string, port uint16, err error) error {
 	switch {
 	case err == nil:
 		return nil

@@ -8,9 +8,13 @@ import (
 	"slices"
 	"strconv"
 
+	"golang.org/x/sys/unix"
+
 	"twill/backend"
+	"twill/internal/diagnose/explain"
 	"twill/internal/linux/kernel"
 	"twill/internal/netfilter/firewall"
+	"twill/internal/node/backends"
 	"twill/internal/node/layout"
 	"twill/subnet"
 	"twill/svc"
@@ -62,10 +66,20 @@ func (n *Node) Tunnel(addr netip.Addr) string {
 	return layout.Tunnel(n.Network.Backend, subnet.FamilyOf(addr))
 }
 
+// BackendOptions returns as much of the backend's options as its explanations need.
+func (n *Node) BackendOptions() backend.Options {
+	return backend.Options{Network: n.Network, Underlay: n.Underlay}
+}
+
+// TunnelTo asks the backend how it carries one family to a node.
+func (n *Node) TunnelTo(peer subnet.Lease, f subnet.Family) explain.Tunnel {
+	return backends.Explain(n.BackendOptions(), peer, f)
+}
+
 // TunnelPort names what must pass between nodes for the pods of one family.
 func (n *Node) TunnelPort(f subnet.Family) string {
-	if n.Network.Backend.Type == subnet.IPIP {
-		return "IP protocol 4"
+	if protocol := n.TunnelTo(n.Lease, f).IPProtocol; protocol != unix.IPPROTO_UDP {
+		return fmt.Sprint("IP protocol ", protocol)
 	}
 	return fmt.Sprint("UDP port ", n.Network.Backend.PortOf(f))
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 
@@ -23,6 +24,15 @@ func linkHop(kind Kind, d Direction, link, unnamed string) Hop {
 		hop.Object, hop.Command = "link "+link, diagnose.Shell("ip -d address show %s", link)
 	}
 	return hop
+}
+
+// commandLine quotes the words of a command for a shell.
+func commandLine(words []string) string {
+	var quoted []string
+	for _, word := range words {
+		quoted = append(quoted, diagnose.Shell("%s", word))
+	}
+	return strings.Join(quoted, " ")
 }
 
 // podAt returns the record of the pod that a packet comes from or goes to, if it is on this node.
@@ -116,7 +126,10 @@ func (w *walker) uplink(d Direction, neighbour netip.Addr) string {
 		// Peers send to the node's address, whichever way the node would send to them.
 		options := new(netlink.RouteGetOptions)
 		if w.outer != nil {
-			options.SrcAddr, options.Oif = w.outer.From.AsSlice(), map[bool]string{true: name}[w.node.Network.Backend.Type == subnet.VXLAN]
+			options.SrcAddr = w.outer.From.AsSlice()
+			if w.carrier.BoundToUplink {
+				options.Oif = name
+			}
 		}
 		if way, err := askKernel(neighbour, options); err == nil && way.door == byUplink && (d == Out || w.siteOf(neighbour) == nil) {
 			name = way.link

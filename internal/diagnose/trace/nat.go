@@ -7,13 +7,12 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
+	"twill/internal/diagnose/explain"
 	"twill/internal/ipmath"
-	"twill/internal/linux/kernel"
 	"twill/internal/netfilter/simulate"
+	"twill/internal/node/engines"
 	"twill/subnet"
 	"twill/svc"
-	"twill/svc/ipvs"
-	"twill/svc/userspace"
 )
 
 // A decision is a hook's verdict, with every endpoint that its DNAT may give. Weights count slots.
@@ -46,8 +45,9 @@ func (w *walker) frontend() svc.Frontend {
 	return svc.Frontend{Addr: w.packet.Original, Protocol: w.packet.Protocol}
 }
 
-// translate passes the hook at which destinations change, and reports whether the packet is left for IPVS.
-func (w *walker) translate(hook simulate.Hook) (forIPVS bool) {
+// translate passes the hook at which destinations change, and reports whether the packet is left for a
+// balancer.
+func (w *walker) translate(hook simulate.Hook) (forBalancer bool) {
 	if w.packet.Reply {
 		w.undo(Masquerade, &w.packet.To, w.crossing.before.From)
 		w.filter(hook)
@@ -62,7 +62,6 @@ func (w *walker) translate(hook simulate.Hook) (forIPVS bool) {
 	if have.Fate != simulate.Passes && have.By.Owner != simulate.Twill {
 		w.obey(hook, have.Verdict)
 	}
-	inside := hook == simulate.Output || w.at.hasPod(w.packet.From.Addr())
 	switch {
 	case want.Fate != simulate.Passes && have.Fate == want.Fate:
 		w.add(Hop{Kind: DNAT, State: Ends, Summary: "no DNAT: " + want.By.Comment, Object: have.By.String(), Command: diagnose.Listing(have.By), Fault: w.refusal(route, want)})
@@ -70,17 +69,27 @@ func (w *walker) translate(hook simulate.Hook) (forIPVS bool) {
 		w.mistranslated(have, "it should be turned away")
 	case len(want.targets) == 0:
 		w.followOthers(have)
-	case w.node.Engine == "ipvs" && ipvs.Takes(route, inside):
-		if w.at.here && (have.Packet.Mark&w.node.Firewall.Marks.Deliver == 0 || len(have.targets) > 0) {
-			w.mistranslated(have, "it should be marked for IPVS")
-		}
-		return true
-	case w.node.Engine == "userspace" && userspace.Proxies(route):
-		w.toProxy(route, want, have)
 	default:
-		w.byRules(route, want, have)
+		inside := hook == simulate.Output || w.at.hasPod(w.packet.From.Addr())
+		w.crossing.by = engines.Explain(w.node.Engine, route, inside)
+		w.toEngine(route, want, have)
+		return w.crossing.by.Means == explain.ByBalancer
 	}
 	return false
+}
+
+// toEngine follows the rules that take hold of a connection for the engine.
+func (w *walker) toEngine(r *svc.Route, want, have decision) {
+	switch by := w.crossing.by; by.Means {
+	case explain.ByRules:
+		w.byRules(r, want, have)
+	case explain.ByProxy:
+		w.toProxy(r, want, have)
+	case explain.ByBalancer:
+		if w.at.here && (have.Packet.Mark&w.node.Firewall.Marks.Deliver == 0 || len(have.targets) > 0) {
+			w.mistranslated(have, "it should be marked for "+by.Balancer.Name)
+		}
+	}
 }
 
 // mistranslated ends the trace at rules that do not do with a new connection what twill means them to.
@@ -133,19 +142,19 @@ func (w *walker) pick(hop Hop, c Choice) {
 		to = w.endpoint
 	}
 	hop.Kind, hop.Summary, hop.Choice = DNAT, fmt.Sprintf("DNAT, %s: %s becomes %s", c.Engine, w.packet.To, to), &c
-	if c.Engine == "userspace" {
+	if w.crossing.by.Means == explain.ByProxy {
 		w.proxied, to = to, hop.To
-		hop.Summary = fmt.Sprintf("DNAT, userspace: to the daemon's proxy, which calls %s", w.proxied)
+		hop.Summary = fmt.Sprintf("DNAT, %s: to the daemon's proxy, which calls %s", c.Engine, w.proxied)
 	}
-	w.packet.To, w.crossing.engine = to, c.Engine
+	w.packet.To = to
 	w.add(hop)
 }
 
+func (w *walker) choice(r *svc.Route, candidates []svc.Target) Choice {
+	return Choice{w.title(r), w.crossing.by.Engine, w.crossing.by.Scheduler, candidates}
+}
+
 func (w *walker) byRules(r *svc.Route, want, have decision) {
-	scheduler := "random"
-	if r.Scheduler == svc.SourceHash || r.Scheduler == svc.Maglev {
-		scheduler = svc.SourceHash.String()
-	}
 	hop := Hop{Object: "map " + have.NAT.Map + " of table " + have.NAT.Table, Command: diagnose.Listing(have.NAT)}
 	remembered := r.AffinitySeconds > 0 && have.Slots == 0 && len(have.targets) == 1 && slices.Contains(addrsOf(want.targets), have.targets[0].Addr)
 	switch {
@@ -155,52 +164,35 @@ func (w *walker) byRules(r *svc.Route, want, have decision) {
 		w.mistranslated(have, fmt.Sprint("it should go to ", addrsOf(want.targets)))
 		return
 	}
-	w.pick(hop, Choice{w.title(r), "nftables", scheduler, have.targets})
+	w.pick(hop, w.choice(r, have.targets))
 }
 
 func (w *walker) toProxy(r *svc.Route, want, have decision) {
 	socket := netip.AddrPortFrom(subnet.Gateway(w.at.block(w.packet.To.Addr()).Subnet), 0)
-	hop := Hop{To: socket, Object: "table twill-userspace", Command: "nft list table inet twill-userspace"}
+	by := w.crossing.by
+	hop := Hop{To: socket, Object: by.Object.Name, Command: commandLine(by.Object.Command)}
 	if w.at.here {
 		if len(have.targets) != 1 || have.targets[0].Addr.Addr() != socket.Addr() {
 			w.mistranslated(have, "it should go to the proxy on "+socket.Addr().String())
 			return
 		}
 		if hop.To = have.targets[0].Addr; !w.node.Running {
-			hop.Fault = w.node.Idle("The userspace engine's proxy is a part of it")
+			hop.Fault = w.node.Idle("The " + by.Engine + " engine's proxy is a part of it")
 		}
 	}
-	scheduler := cmp.Or(map[bool]svc.Scheduler{true: svc.RoundRobin}[r.Scheduler == svc.RoundRobin], svc.WeightedRoundRobin)
-	w.pick(hop, Choice{w.title(r), "userspace", scheduler.String(), want.targets})
+	w.pick(hop, w.choice(r, want.targets))
 }
 
-// throughIPVS takes a marked packet into the node, where IPVS translates it.
-func (w *walker) throughIPVS(from door) {
-	r, frontend := w.at.route(w.frontend()), w.frontend()
-	flag := map[svc.Protocol]string{svc.TCP: "-t", svc.UDP: "-u", svc.SCTP: "--sctp-service"}[frontend.Protocol]
-	hop := Hop{Object: "virtual server " + frontend.String(), Command: diagnose.Shell("ipvsadm -Ln %s %s", flag, frontend.Addr)}
-	choice := Choice{w.title(r), "ipvs", cmp.Or(r.Scheduler, svc.WeightedRoundRobin).String(), r.Targets}
+// throughBalancer takes a marked packet into the node, where the engine's balancer translates it.
+func (w *walker) throughBalancer(from door) {
+	r, by, balancer := w.at.route(w.frontend()), w.crossing.by, w.crossing.by.Balancer
+	hop, choice := Hop{Object: by.Object.Name, Command: commandLine(by.Object.Command)}, w.choice(r, r.Targets)
 	if w.at.here && !w.stopped {
-		policy := Hop{Kind: Route, Summary: fmt.Sprintf("mark %#x routes it into the node, for IPVS", w.packet.Mark), Object: "policy rule 116", Command: "ip rule show priority 116"}
-		if way, err := w.liveWay(from == bySocket); err != nil || way.door != bySocket {
-			policy.Fault = w.node.Restore(diagnose.Found(diagnose.WrongRoute, "The policy route that delivers packets to IPVS is missing").
-				Seen("A packet for %s with mark %#x is not routed into the node", frontend.Addr.Addr(), w.packet.Mark))
-		}
-		if w.add(policy); from != bySocket {
-			w.packet.ForIPVS = true
-			w.filter(simulate.Input)
-		}
-		w.packet.Mark, w.packet.ForIPVS = 0, false
+		w.deliver(from, balancer)
 		var err error
-		choice.Scheduler, choice.Candidates, err = ipvs.Read(frontend)
-		if conntrack, _ := kernel.Sysctl("net/ipv4/vs/conntrack").Get(); err == nil && conntrack == 0 {
-			err = fmt.Errorf("net.ipv4.vs.conntrack is %d, so nothing is masqueraded", conntrack)
-		} else if err == nil && !slices.Equal(choice.Candidates, r.Targets) {
-			err = fmt.Errorf("it has %v, and should have %v", choice.Candidates, r.Targets)
-		}
-		if err != nil {
-			hop.Kind, hop.Summary = DNAT, "DNAT, ipvs"
-			hop.Fault = w.node.Restore(diagnose.Found(diagnose.WrongIPVS, "IPVS does not serve %s as twill means it to", frontend).Seen("%v", err))
+		if choice.Scheduler, err = balancer.Check(); err != nil {
+			f := diagnose.Found(diagnose.WrongIPVS, "%s does not serve %s as twill means it to", balancer.Name, r.Frontend)
+			hop.Kind, hop.Summary, hop.Fault = DNAT, "DNAT, "+by.Engine, w.node.Restore(f.Seen("%v", err))
 			w.add(hop)
 			return
 		}
@@ -208,13 +200,34 @@ func (w *walker) throughIPVS(from door) {
 	w.pick(hop, choice)
 }
 
+// deliver follows the policy route that a balancer's mark selects.
+func (w *walker) deliver(from door, to *explain.Balancer) {
+	hop := Hop{
+		Kind:    Route,
+		Summary: fmt.Sprintf("mark %#x routes it into the node, for %s", w.packet.Mark, to.Name),
+		Object:  to.Delivery.Name,
+		Command: commandLine(to.Delivery.Command),
+	}
+	if way, err := w.liveWay(from == bySocket); err != nil || way.door != bySocket {
+		f := diagnose.Found(diagnose.WrongRoute, "The policy route that delivers packets to %s is missing", to.Name).
+			Seen("A packet for %s with mark %#x is not routed into the node", w.packet.Original.Addr(), w.packet.Mark)
+		hop.Fault = w.node.Restore(f)
+	}
+	w.add(hop)
+	if from != bySocket {
+		w.packet.ForIPVS = true
+		w.filter(simulate.Input)
+	}
+	w.packet.Mark, w.packet.ForIPVS = 0, false
+}
+
 // undo gives an answer back an address that the node changed in the request.
 func (w *walker) undo(kind Kind, side *netip.AddrPort, original netip.AddrPort) {
 	if *side != original {
 		summary := fmt.Sprintf("%s undone: %s becomes %s", map[Kind]string{DNAT: "DNAT", Masquerade: "masquerade"}[kind], Show(*side), Show(original))
 		hop := Hop{Kind: kind, Summary: summary, Object: "conntrack entry", Command: diagnose.Shell("conntrack -L -d %s", w.packet.Original.Addr())}
-		if kind == DNAT && w.crossing.engine == "ipvs" {
-			hop.Object, hop.Command = "IPVS connection", "ipvsadm -Lnc"
+		if balancer := w.crossing.by.Balancer; kind == DNAT && balancer != nil {
+			hop.Object, hop.Command = balancer.Connection.Name, commandLine(balancer.Connection.Command)
 		}
 		*side = original
 		w.add(hop)

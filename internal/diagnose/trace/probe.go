@@ -12,8 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/diagnose"
+	"twill/internal/diagnose/explain"
 	"twill/internal/diagnose/probe"
 	"twill/internal/linux/netns"
+	"twill/internal/node/engines"
 	"twill/internal/node/pods"
 	"twill/svc"
 )
@@ -100,7 +102,8 @@ func freePort(at netip.AddrPort, protocol svc.Protocol) (netip.AddrPort, error) 
 
 // findEndpoint waits for the userspace engine's proxy, which accepts a client before it calls an endpoint.
 func (t *Tracer) findEndpoint(ctx context.Context, p *Probe, port uint16, to svc.Frontend, patience time.Duration) error {
-	proxied := p.Outcome == probe.Answered && t.node.Engine == "userspace" && t.here.route(to) != nil
+	r := t.here.route(to)
+	proxied := p.Outcome == probe.Answered && r != nil && engines.Explain(t.node.Engine, r, true).Means == explain.ByProxy
 	for deadline := time.Now().Add(patience); ; time.Sleep(patience / 100) {
 		flows, err := t.node.Flows(ctx)
 		for _, f := range flows {

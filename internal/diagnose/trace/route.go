@@ -13,6 +13,7 @@ import (
 	"twill/internal/diagnose"
 	"twill/internal/ipmath"
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/peerroutes"
 	"twill/internal/node/layout"
 	"twill/subnet"
 )
@@ -50,24 +51,20 @@ func (w *walker) plannedWay() way {
 		return way{door: byUplink, source: own.PublicIP, nowhere: inNetwork}
 	case w.isDirect(owner):
 		return way{door: byUplink, gateway: owner.block(to).PublicIP, source: own.PublicIP}
-	case w.node.Network.Backend.Type == subnet.VXLAN:
-		return way{door: byTunnel, link: w.node.Tunnel(to), gateway: owner.block(to).Subnet.Addr(), source: own.Subnet.Addr()}
-	case w.node.Network.Backend.Type == subnet.IPIP:
-		return way{door: byTunnel, link: w.node.Tunnel(to), gateway: owner.block(to).PublicIP, source: own.Subnet.Addr()}
+	default:
+		gateway := w.node.TunnelTo(owner.lease, w.family()).Gateway
+		return way{door: byTunnel, link: w.node.Tunnel(to), gateway: gateway, source: own.Subnet.Addr()}
 	}
-	return way{door: byTunnel, link: w.node.Tunnel(to), source: own.Subnet.Addr()}
 }
 
 // isDirect reports whether pod traffic from the node in hand to another is not tunnelled.
 func (w *walker) isDirect(other *site) bool {
-	backend := w.node.Network.Backend
-	if !backend.DirectRouting {
-		return backend.Type == subnet.HostGW
+	to := w.packet.To.Addr()
+	onLink := func(s *site) bool {
+		_, ok := peerroutes.Shortcut(w.node.BackendOptions(), s.block(to))
+		return ok
 	}
-	return !slices.ContainsFunc([]*site{w.at, other}, func(s *site) bool {
-		found, err := netlink.RouteGet(s.block(w.packet.To.Addr()).PublicIP.AsSlice())
-		return err != nil || len(found) == 0 || found[0].Gw != nil
-	})
+	return w.node.Tunnel(to) == "" || onLink(w.at) && onLink(other)
 }
 
 // liveWay asks the kernel, as for a packet of the node's own or for one that came in by a link.

@@ -8,6 +8,7 @@ import (
 	"twill/internal/ipmath"
 	"twill/internal/netfilter/firewall"
 	"twill/internal/netfilter/simulate"
+	"twill/internal/node/layout"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -21,6 +22,8 @@ type site struct {
 	config firewall.Config
 	// route returns the one in force at a frontend, or nil.
 	route func(svc.Frontend) *svc.Route
+	// tunnelled says that the node has a tunnel device, which holds the first address of its subnet.
+	tunnelled bool
 }
 
 func thisSite(n *diagnose.Node) *site {
@@ -28,7 +31,15 @@ func thisSite(n *diagnose.Node) *site {
 	for _, r := range n.Routes {
 		routes[r.Frontend] = r
 	}
-	return &site{n.Name, true, n.Lease, n.Self, n.Firewall, func(f svc.Frontend) *svc.Route { return routes[f] }}
+	return &site{
+		name:      n.Name,
+		here:      true,
+		lease:     n.Lease,
+		self:      n.Self,
+		config:    n.Firewall,
+		route:     func(f svc.Frontend) *svc.Route { return routes[f] },
+		tunnelled: len(layout.Tunnels(n.Network)) > 0,
+	}
 }
 
 // peerSite chooses the endpoints with the code that the peer's own daemon calls.
@@ -36,7 +47,7 @@ func (t *Tracer) peerSite(l subnet.Lease) *site {
 	if s := t.sites[l.Key()]; s != nil {
 		return s
 	}
-	s := &site{name: diagnose.NameOf(l), lease: l, config: t.node.Firewall}
+	s := &site{name: diagnose.NameOf(l), lease: l, config: t.node.Firewall, tunnelled: t.here.tunnelled}
 	s.self = svc.Node{Name: l.Node, Subnets: l.Subnets(), Addrs: publicIPs(l)}
 	s.config.Networks, s.config.Subnets = nil, l.Subnets()
 	for _, own := range l.Subnets() {
@@ -73,7 +84,7 @@ func (s *site) block(like netip.Addr) subnet.Block {
 
 // isOwn reports whether an address is on one of the node's links.
 func (s *site) isOwn(addr netip.Addr) bool {
-	return addr.IsLoopback() || slices.Contains(s.self.Addrs, addr) || s.lease.Backend != subnet.HostGW && addr == s.block(addr).Subnet.Addr()
+	return addr.IsLoopback() || slices.Contains(s.self.Addrs, addr) || s.tunnelled && addr == s.block(addr).Subnet.Addr()
 }
 
 func (s *site) hasPod(addr netip.Addr) bool {

@@ -1,22 +1,15 @@
 package trace
 
 import (
-	"bytes"
 	"fmt"
-	"net"
 	"net/netip"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/internal/diagnose"
 	"twill/internal/fastpath"
-	"twill/internal/linux/kernel"
-	"twill/internal/linux/wgdevice"
 	"twill/internal/netfilter/simulate"
-	"twill/internal/node/peerdata"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -49,65 +42,34 @@ func (w *walker) wrap(way way) {
 	if w.stopped {
 		return
 	}
-	peer, hop, backend := w.siteOf(w.packet.To.Addr()), w.tunnel(Out), w.node.Network.Backend
+	peer, hop := w.siteOf(w.packet.To.Addr()), w.tunnel(Out)
 	if peer == nil {
 		hop.State, hop.Notes = Expected, append(hop.Notes, "another program's route leads into the tunnel, and twill follows it no further")
 		w.add(hop)
 		w.stopped = true
 		return
 	}
-	to := peerdata.Endpoint(backend, w.node.Underlay, peer.lease, w.family())
+	w.carrier = w.node.TunnelTo(peer.lease, w.family())
+	to := w.carrier.To
 	outer := &Outer{w.at.block(to.Addr()).PublicIP, to}
 	if w.at.here {
 		outer.From = w.node.Underlay[subnet.FamilyOf(to.Addr())].Addr
 	}
-	switch {
-	case backend.Type == subnet.WireGuard:
-		if hop.Summary += ", encrypted"; w.at.here && hop.Fault == nil && !w.node.CarriedByDaemon(w.packet.To.Addr()) {
-			hop.Command, hop.Fault = diagnose.Shell("wg show %s", hop.Link), w.checkKey(hop.Link, peer)
+	if w.carrier.Encrypted {
+		hop.Summary += ", encrypted"
+	}
+	// A tunnel that the daemon carries has its entries in the daemon.
+	if w.at.here && hop.Fault == nil && w.carrier.Entries != nil && !w.node.CarriedByDaemon(w.packet.To.Addr()) {
+		hop.Command = commandLine(w.carrier.Entries)
+		if lack := w.carrier.Lacks(way.gateway); lack != "" {
+			f := diagnose.Found(diagnose.TunnelEntry, "%s does not know the way to %s", hop.Link, peer.name)
+			hop.Fault = w.node.Restore(f.Seen("%s", lack))
 		}
-	case backend.Type == subnet.VXLAN && w.at.here && hop.Fault == nil:
-		hop.Command, hop.Fault = diagnose.Shell("bridge fdb show dev %s", hop.Link), w.checkEntries(way, peer)
 	}
 	w.add(hop)
 	w.outer = outer
 	w.filterOuter(simulate.Output, "")
 	w.uplink(Out, outer.To.Addr())
-}
-
-// checkKey looks for the peer in a WireGuard device of the kernel's.
-func (w *walker) checkKey(name string, peer *site) *diagnose.Finding {
-	block := peer.block(w.packet.To.Addr())
-	published, _ := peerdata.ParseWireGuard(block.BackendData) // Without a key there is no route to get here by.
-	device, err := wgdevice.Read(name)
-	if err != nil || slices.ContainsFunc(device.Peers, func(p wgtypes.Peer) bool {
-		return bytes.Equal(p.PublicKey[:], published.PublicKey) && slices.ContainsFunc(p.AllowedIPs, func(n net.IPNet) bool { return kernel.Prefix(&n) == block.Subnet })
-	}) {
-		return nil // The device's own check has passed a moment ago.
-	}
-	return w.node.Restore(diagnose.Found(diagnose.TunnelEntry, "%s does not know the way to %s", name, peer.name).
-		Seen("`wg show %s allowed-ips` lacks %s with the key of its lease, %s", name, block.Subnet, block.BackendData))
-}
-
-// checkEntries follows a route's gateway to a MAC, and that to a node's address.
-func (w *walker) checkEntries(way way, peer *site) *diagnose.Finding {
-	link, err := netlink.LinkByName(way.link)
-	if err != nil {
-		return nil // The device's own check has passed a moment ago.
-	}
-	neighbours, _ := netlink.NeighList(link.Attrs().Index, netlink.FAMILY_ALL) // What cannot be read is missing.
-	forwarding, _ := netlink.NeighList(link.Attrs().Index, unix.AF_BRIDGE)
-	f, block := diagnose.Found(diagnose.TunnelEntry, "%s does not know the way to %s", way.link, peer.name), peer.block(way.gateway)
-	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return kernel.Addr(n.IP) == way.gateway && len(n.HardwareAddr) > 0 })
-	switch {
-	case i < 0 || !peerdata.HasMAC(block.BackendData, neighbours[i].HardwareAddr):
-		return w.node.Restore(f.Seen("`ip neigh show dev %s` lacks %s with the MAC of its lease, %s", way.link, way.gateway, block.BackendData))
-	case !slices.ContainsFunc(forwarding, func(n netlink.Neigh) bool {
-		return bytes.Equal(n.HardwareAddr, neighbours[i].HardwareAddr) && kernel.Addr(n.IP) == block.PublicIP
-	}):
-		return w.node.Restore(f.Seen("`bridge fdb show dev %s` lacks %s with dst %s", way.link, neighbours[i].HardwareAddr, block.PublicIP))
-	}
-	return nil
 }
 
 // unwrap takes the tunnel's packet into the node, and the packet out of the tunnel.
@@ -132,7 +94,8 @@ func (w *walker) unwrap() {
 func (w *walker) filterOuter(hook simulate.Hook, in string) {
 	if w.at.here && !w.stopped {
 		p := simulate.Packet{From: netip.AddrPortFrom(w.outer.From, 0), To: w.outer.To, Original: w.outer.To, Protocol: svc.UDP, In: in, Local: w.at.isOwn}
-		if p.Outer, p.IPIP = true, w.node.Network.Backend.Type == subnet.IPIP; hook == simulate.Output {
+		p.Outer, p.IPIP = true, w.carrier.IPProtocol == unix.IPPROTO_IPIP
+		if hook == simulate.Output {
 			p.Out = w.node.Underlay[subnet.FamilyOf(w.outer.From)].Name
 		}
 		w.obey(hook, w.rules.Run(hook, p))

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"twill/internal/diagnose"
+	"twill/internal/diagnose/explain"
 	"twill/internal/netfilter/simulate"
 	"twill/internal/node/layout"
 	"twill/subnet"
@@ -36,7 +37,8 @@ type place struct {
 type translation struct {
 	site          *site
 	before, after simulate.Packet
-	engine        string
+	// by is how an engine changed the destination, if one did.
+	by explain.Translation
 }
 
 // A walker carries one packet.
@@ -49,8 +51,9 @@ type walker struct {
 	stopped bool
 	// proxied is the endpoint of a connection that is on its way to the userspace engine's proxy.
 	proxied netip.AddrPort
-	// outer is set while the packet is in a tunnel.
+	// outer is set while the packet is in a tunnel, and carrier is then that tunnel.
 	outer        *Outer
+	carrier      explain.Tunnel
 	translations []translation
 
 	// at is the node that the packet is crossing, crossing what that does to it, and plan its rules.
@@ -146,18 +149,18 @@ func (w *walker) cross(from place) door {
 	if unfiltered != nil && w.overBridge(unfiltered) {
 		return byPod
 	}
-	forIPVS := w.translate(map[bool]simulate.Hook{true: simulate.Output, false: simulate.Prerouting}[from.door == bySocket])
+	forBalancer := w.translate(map[bool]simulate.Hook{true: simulate.Output, false: simulate.Prerouting}[from.door == bySocket])
 	if from.door == byPod && unfiltered == nil && w.overBridge(nil) {
 		return byPod
 	}
-	if forIPVS {
-		w.throughIPVS(from.door)
+	if forBalancer {
+		w.throughBalancer(from.door)
 	}
-	way := w.route(from.door == bySocket || forIPVS)
+	way := w.route(from.door == bySocket || forBalancer)
 	switch {
 	case way.door == bySocket:
 		w.filter(simulate.Input)
-	case forIPVS:
+	case forBalancer:
 		w.filter(simulate.Output)
 	case from.door != bySocket:
 		w.filter(simulate.Forward)
