@@ -29,7 +29,14 @@ type pool struct {
 }
 
 func poolOf(r *svc.Route, inside bool) pool {
-	return pool{r.Owner, r.ServicePort, r.Frontend.Protocol, r.Frontend.Addr.Addr().Is4(), r.LocalOnly && !inside, r.AffinitySeconds}
+	return pool{
+		owner:     r.Owner,
+		port:      r.ServicePort,
+		protocol:  r.Frontend.Protocol,
+		is4:       r.Frontend.Addr.Addr().Is4(),
+		localOnly: r.LocalOnly && !inside,
+		seconds:   r.AffinitySeconds,
+	}
 }
 
 // affinity keeps clients on their endpoints.
@@ -51,7 +58,6 @@ func recallChain(client string) string { return "recall-" + client }
 
 func newAffinity(t *table, translate func(*svc.Route) Translation) *affinity {
 	a := &affinity{t, translate, map[pool]string{}, map[string]pool{}}
-	t.Tidy = a.sweep
 	t.Unordered("remember", "remember-prerouting", "remember-output")
 	t.Chain("remember")
 	t.Hook("remember-prerouting", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityRemember)
@@ -84,7 +90,8 @@ func (a *affinity) emit(family family, chain string, p pool, frontend string, em
 		s.Data = nftable.TypeOf(family.endpoint()...)
 		s.Learned = maxLearned
 		for _, hook := range []string{"remember-prerouting", "remember-output"} {
-			s.Rules = append(s.Rules, nftable.NewRule(hook, "a new connection may carry a pool's number", nftable.IsNew(), family.Only(), nftable.Jump("remember")))
+			s.Rules = append(s.Rules, nftable.NewRule(hook, "a new connection may carry a pool's number",
+				nftable.IsNew(), family.Only(), nftable.Jump("remember")))
 		}
 	})
 	pools := t.OnDemand(chain+family.suffix+"-pools", func(s *nftable.Set) {
@@ -96,11 +103,15 @@ func (a *affinity) emit(family family, chain string, p pool, frontend string, em
 		key, dataRegister := nftable.Load(nftable.FirstRegister, family.Saddr, carried)
 		data, _ := nftable.Load(dataRegister, family.endpoint()...)
 		remember := nftable.Clause{&expr.Dynset{
-			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: chosen.Name, SrcRegKey: nftable.FirstRegister, SrcRegData: dataRegister,
-			Timeout: time.Duration(p.seconds) * time.Second,
+			Operation:  unix.NFT_DYNSET_OP_UPDATE,
+			SetName:    chosen.Name,
+			SrcRegKey:  nftable.FirstRegister,
+			SrcRegData: dataRegister,
+			Timeout:    time.Duration(p.seconds) * time.Second,
 		}}
 		s.Key, s.Shared = carried.Kind, true
-		s.Rules = []nftable.Rule{nftable.NewRule("remember", fmt.Sprintf("keep the endpoint for %d s", p.seconds), family.Only(), s.Has(carried),
+		s.Rules = []nftable.Rule{nftable.NewRule("remember", fmt.Sprintf("keep the endpoint for %d s", p.seconds),
+			family.Only(), s.Has(carried),
 			key, data, remember, nftable.SetMeta(expr.MetaKeyPRIORITY, nftable.Constant(carried.Kind, nftable.HostOrder(0))))}
 	})
 	emit(element{Set: chosen})
@@ -120,17 +131,21 @@ func (a *affinity) offered(routes []*svc.Route) map[string]map[string]bool {
 			if !translation.Affinity || len(targets) == 0 {
 				continue
 			}
-			endpoints := map[string]bool{}
+			number := a.number(poolOf(r, i == 0))
+			if offers[number] != nil {
+				continue // The frontends of a pool have the same endpoints.
+			}
+			endpoints := make(map[string]bool, len(targets))
 			for _, t := range targets {
 				endpoints[endpointValue(t.Addr)] = true
 			}
-			offers[a.number(poolOf(r, i == 0))] = endpoints
+			offers[number] = endpoints
 		}
 	}
 	return offers
 }
 
-// sweep forgets the clients of endpoints that are no longer chosen. It runs once the new rules are
+// sweep picks out the clients of endpoints that are no longer chosen. It runs once the new rules are
 // live, or such a client's next connection would be remembered again.
 func (a *affinity) sweep(gone, come []*svc.Route, synced bool) (stale func(key, endpoint []byte) bool) {
 	before, now := a.offered(gone), a.offered(come)

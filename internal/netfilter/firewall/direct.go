@@ -23,16 +23,21 @@ func (f *Firewall) hideDirectReplies(t *table) {
 		name string
 		hook *nftables.ChainHook
 		ipvs nftables.ChainPriority
-	}{{"forward", nftables.ChainHookForward, priorityIPVSForwardedReply}, {"input", nftables.ChainHookInput, priorityIPVSReply}} {
+	}{
+		{"forward", nftables.ChainHookForward, priorityIPVSForwardedReply},
+		{"input", nftables.ChainHookInput, priorityIPVSReply},
+	} {
 		t.Hook("hide-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs-1)
 		t.Hook("show-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs+1)
 		for _, family := range f.families {
-			t.Rule("hide-"+at.name, "the reply to a direct connection", directReply(family, t.Set("virtual"+family.suffix)), nftable.Jump("hide"))
+			t.Rule("hide-"+at.name, "the reply to a direct connection",
+				directReply(family, t.Set("virtual"+family.suffix)), nftable.Jump("hide"))
 		}
 		t.Rule("show-"+at.name, "it has passed IPVS", isReply(), nftable.Sport().Equals(0, 0), nftable.Jump("show"))
 	}
 	for _, p := range []svc.Protocol{svc.TCP, svc.UDP, svc.SCTP} {
-		t.Rule("hide", "IPVS must not take it for a service's", nftable.Protocol().Equals(p.Number()), setSourcePort(nftable.Constant(nftables.TypeInetService, []byte{0, 0})))
+		t.Rule("hide", "IPVS must not take it for a service's",
+			nftable.Protocol().Equals(p.Number()), setSourcePort(nftable.Constant(nftables.TypeInetService, []byte{0, 0})))
 		t.Rule("show", "give its port back", nftable.Protocol().Equals(p.Number()), setSourcePort(replyPort()))
 	}
 }
@@ -70,6 +75,9 @@ func replyPort() nftable.Field {
 // setSourcePort leaves the checksum as it is.
 func setSourcePort(port nftable.Field) nftable.Clause {
 	return append(port.Load(nftable.FirstRegister), &expr.Payload{
-		OperationType: expr.PayloadWrite, SourceRegister: nftable.FirstRegister, Base: expr.PayloadBaseTransportHeader, Len: port.Kind.Bytes,
+		OperationType:  expr.PayloadWrite,
+		SourceRegister: nftable.FirstRegister,
+		Base:           expr.PayloadBaseTransportHeader,
+		Len:            port.Kind.Bytes,
 	})
 }

@@ -1,7 +1,6 @@
 package firewall
 
 import (
-	"encoding/binary"
 	"fmt"
 	"math/bits"
 	"strconv"
@@ -54,7 +53,11 @@ func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation
 		t.Rule(from, purpose, nftable.Join(match...), nftable.Jump(client))
 	}
 	send("output", inside, "the node is an inside client")
-	affinity := newAffinity(t, translate)
+	affinity, cache := newAffinity(t, translate), slotCache{}
+	t.Tidy = func(gone, come []*svc.Route, synced bool) func(key, value []byte) bool {
+		cache.tidy(gone, come, synced)
+		return affinity.sweep(gone, come, synced)
+	}
 	for _, family := range f.families {
 		send("prerouting", inside, "its pods are inside clients", family.Only(), family.Saddr.Within(family.subnet))
 		for _, client := range []string{inside, anyone} {
@@ -67,13 +70,10 @@ func (f *Firewall) dnatTable(name string, translate func(*svc.Route) Translation
 				if len(targets) == 0 {
 					return
 				}
-				endpoints := fillSlots(targets)
-				slots := slotsMap(t, family, client, len(endpoints))
-				slotKey := append(make([]byte, 0, 28), key...)
-				for slot, endpoint := range endpoints {
-					emit(element{Set: slots, Key: string(binary.NativeEndian.AppendUint32(slotKey, uint32(slot))), Value: endpoint})
-				}
-				emit(element{Set: pickSet(t, family, slots, client, uint32(len(endpoints)), translation.Hash), Key: key})
+				endpoints := cache.fill(targets)
+				slots := slotsMap(t, family, client, endpoints.Len())
+				emit(element{Set: slots, Key: key, Array: endpoints})
+				emit(element{Set: pickSet(t, family, slots, client, uint32(endpoints.Len()), translation.Hash), Key: key})
 				if translation.Affinity && r.AffinitySeconds > 0 {
 					affinity.emit(family, client, poolOf(r, client == inside), key, emit)
 				}
@@ -109,7 +109,12 @@ func pickSet(t *table, family family, slots *nftable.Set, client string, count u
 		slot := nftable.Field{Kind: nftables.TypeMark, Load: func(r uint32) nftable.Clause {
 			if hash {
 				return append(family.Saddr.Load(r), &expr.Hash{
-					Type: expr.HashTypeJenkins, SourceRegister: r, DestRegister: r, Length: family.Saddr.Kind.Bytes, Modulus: count, Seed: hashSeed,
+					Type:           expr.HashTypeJenkins,
+					SourceRegister: r,
+					DestRegister:   r,
+					Length:         family.Saddr.Kind.Bytes,
+					Modulus:        count,
+					Seed:           hashSeed,
 				})
 			}
 			const random = 1 // NFT_NG_RANDOM

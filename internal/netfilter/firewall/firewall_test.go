@@ -48,6 +48,29 @@ func TestWeightsAreFoundForAnyShares(t *testing.T) {
 	})
 }
 
+func TestSlotsOfALongListAreFilledOnceAndForgottenWithIt(t *testing.T) {
+	route := func() *svc.Route {
+		r := new(svc.Route)
+		for port := range uint16(longList) {
+			r.Targets = append(r.Targets, svc.Target{Addr: netip.AddrPortFrom(netip.IPv6Loopback(), port), Weight: 1})
+		}
+		return r
+	}
+	cache, old, current := slotCache{}, route(), route()
+	if first := cache.fill(old.Targets); first != cache.fill(old.Targets) || first.Len() != longList {
+		t.Error("the slots were filled twice, or wrongly")
+	}
+	cache.fill(current.Targets)
+	cache.tidy([]*svc.Route{old}, []*svc.Route{current}, false)
+	if len(cache) != 1 || cache[&current.Targets[0]].targets == 0 {
+		t.Errorf("after an update, %d lists are remembered", len(cache))
+	}
+	cache.tidy(nil, nil, true)
+	if len(cache) != 0 {
+		t.Errorf("after a Sync of nothing, %d lists are remembered", len(cache))
+	}
+}
+
 func FuzzRecoveredSet(f *testing.F) {
 	key := frontendKey(svc.Frontend{Addr: netip.MustParseAddrPort("10.0.0.1:53")})
 	f.Add("anyone4-slots-to-64", []byte(key+"\x00\x00\x00\x00"), []byte(endpointValue(netip.MustParseAddrPort("10.0.0.2:53"))))

@@ -43,7 +43,8 @@ func (f *Firewall) ipvsTable(serves func(*svc.Route) bool, exceptions func(*svc.
 		}
 		t.Rule("deliver", "hand the packet to IPVS", isVirtual, nftable.SetMark(marks.Deliver))
 		t.Rule("deliver-own", "hand the packet to IPVS", isVirtual, nftable.SetMark(marks.Deliver))
-		t.Rule("leftover", "what IPVS passed on must not reach the node's sockets", isVirtual, nftable.IsLocal(false, expr.CmpOpNeq), nftable.Jump("refuse"))
+		t.Rule("leftover", "what IPVS passed on must not reach the node's sockets",
+			isVirtual, nftable.IsLocal(false, expr.CmpOpNeq), nftable.Jump("refuse"))
 		each(t, family, func(r *svc.Route, key string, emit func(element)) {
 			if serves(r) {
 				emit(element{Set: virtual, Key: key})

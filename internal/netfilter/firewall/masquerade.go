@@ -18,16 +18,19 @@ func (f *Firewall) masquerade() nftable.Clause {
 // node, which has to undo the DNAT. They match on the connection's first destination, which works
 // for IPVS too: it does not set conntrack's DNAT bit.
 func (f *Firewall) serviceMasqueradeRules(t *table, family family, frontends *nftable.Set) {
-	hairpin, keepSource := t.Pin("hairpin"+family.suffix, family.Saddr, family.Daddr), t.Pin("keep-source"+family.suffix, family.frontend()...)
+	hairpin := t.Pin("hairpin"+family.suffix, family.Saddr, family.Daddr)
+	keepSource := t.Pin("keep-source"+family.suffix, family.frontend()...)
 	hairpin.Shared = true
 	const chain = "masquerade-service"
 	fromPod, accept := family.Saddr.Within(family.subnet), nftable.Accept()
-	t.Rule("postrouting", "connections to a service", family.Only(), frontends.Has(family.original()...), nftable.Jump(chain))
+	t.Rule("postrouting", "connections to a service",
+		family.Only(), frontends.Has(family.original()...), nftable.Jump(chain))
 	t.Rule(chain, "a pod reaches itself", family.Only(), hairpin.Has(family.Saddr, family.Daddr), f.masquerade())
 	t.Rule(chain, "pod to pod keeps its source", family.Only(), fromPod, family.Daddr.Within(family.network), accept)
 	t.Rule(chain, "the node is the client", family.Only(), nftable.IsLocal(true, expr.CmpOpEq), f.masquerade())
 	t.Rule(chain, "a pod leaves the network as it would without a service", family.Only(), fromPod, nftable.Return())
-	t.Rule(chain, "the endpoint is on this node and sees the client", family.Only(), keepSource.Has(family.original()...), accept)
+	t.Rule(chain, "the endpoint is on this node and sees the client",
+		family.Only(), keepSource.Has(family.original()...), accept)
 	t.Rule(chain, "an outside client", family.Only(), f.masquerade())
 
 	each(t, family, func(r *svc.Route, key string, emit func(element)) {

@@ -33,10 +33,12 @@ func (f *Firewall) shared() *table {
 
 	t.Hook("admit", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmit)
 	t.Hook("admitted", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmitted)
-	t.Rule("admitted", "the mark must not reach a tunnel", nftable.Mark().HasBits(f.config.Marks.Admit), nftable.ClearMark(f.config.Marks.Admit))
+	t.Rule("admitted", "the mark must not reach a tunnel",
+		nftable.Mark().HasBits(f.config.Marks.Admit), nftable.ClearMark(f.config.Marks.Admit))
 
 	t.Hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, prioritySNAT)
-	t.Rule("postrouting", "what stays on the node keeps its source", nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), nftable.Accept())
+	t.Rule("postrouting", "what stays on the node keeps its source",
+		nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), nftable.Accept())
 
 	t.Hook("count-input", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityCount)
 	t.Hook("count-postrouting", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, priorityCount)
@@ -50,7 +52,8 @@ func (f *Firewall) shared() *table {
 			}
 		}
 		each(t, family, func(_ *svc.Route, key string, emit func(element)) { emit(element{Set: frontends, Key: key}) })
-		t.Rule("admit", "service traffic may pass a host firewall", family.Only(), frontends.Has(family.original()...), nftable.SetMark(f.config.Marks.Admit))
+		t.Rule("admit", "service traffic may pass a host firewall",
+			family.Only(), frontends.Has(family.original()...), nftable.SetMark(f.config.Marks.Admit))
 
 		sourceRules(t, family)
 		f.trafficRules(t, family, frontends)
@@ -75,8 +78,10 @@ func each(t *table, f family, content func(r *svc.Route, key string, emit func(e
 // refuseChain adds a chain that tells the client at once. TCP gets a reset, since ICMP is rate-limited.
 func refuseChain(t *table) {
 	t.Chain("refuse")
-	t.Rule("refuse", "refuse TCP", nftable.Protocol().Equals(unix.IPPROTO_TCP), nftable.Clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
-	t.Rule("refuse", "refuse the rest", nftable.Clause{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}})
+	t.Rule("refuse", "refuse TCP",
+		nftable.Protocol().Equals(unix.IPPROTO_TCP), nftable.Clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
+	t.Rule("refuse", "refuse the rest",
+		nftable.Clause{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}})
 }
 
 // martianRules take back what route_localnet gives away. Ports on 127.0.0.1 need that setting,
@@ -90,7 +95,8 @@ func (f *Firewall) martianRules(t *table, family family) {
 	if f.config.LoopbackAnywhere {
 		exposed = nftable.LinkName(expr.MetaKeyIIFNAME, expr.CmpOpNeq, "lo")
 	}
-	t.Rule("sources-prerouting", "only the node may reach its loopback", family.Only(), family.Daddr.Within(loopback), exposed, nftable.Drop())
+	t.Rule("sources-prerouting", "only the node may reach its loopback",
+		family.Only(), family.Daddr.Within(loopback), exposed, nftable.Drop())
 	t.Rule("sources-prerouting", "or speak as it", family.Only(), family.Saddr.Within(loopback), exposed, nftable.Drop())
 }
 
@@ -99,7 +105,8 @@ func (f *Firewall) martianRules(t *table, family family) {
 func sourceRules(t *table, family family) {
 	restricted := t.Pin("restricted"+family.suffix, family.frontend()...)
 	for _, chain := range []string{"sources-prerouting", "sources-output"} {
-		t.Rule(chain, "frontends with source ranges", family.Only(), restricted.Has(family.frontend()...), nftable.Jump("sources"))
+		t.Rule(chain, "frontends with source ranges",
+			family.Only(), restricted.Has(family.frontend()...), nftable.Jump("sources"))
 	}
 	each(t, family, func(r *svc.Route, key string, emit func(element)) {
 		if len(r.SourceRanges) > 0 {
@@ -109,7 +116,8 @@ func sourceRules(t *table, family family) {
 			allowed := t.OnDemand(fmt.Sprintf("allowed%s-%d", family.suffix, p.Bits()), func(s *nftable.Set) {
 				fields := append(family.frontend(), family.Saddr.Leading(p.Bits()))
 				s.Key = nftable.TypeOf(fields...)
-				s.Rules = []nftable.Rule{nftable.NewRule("allowed", fmt.Sprintf("ranges of length %d", p.Bits()), family.Only(), s.Has(fields...), nftable.Accept())}
+				s.Rules = []nftable.Rule{nftable.NewRule("allowed", fmt.Sprintf("ranges of length %d", p.Bits()),
+					family.Only(), s.Has(fields...), nftable.Accept())}
 			})
 			emit(element{Set: allowed, Key: string(appendAddr([]byte(key), p.Addr()))})
 		}
@@ -119,13 +127,15 @@ func sourceRules(t *table, family family) {
 // guardRules turn away the new connections that no engine will serve. They come after DNAT, so
 // they see only what was not translated.
 func (f *Firewall) guardRules(t *table, family family, frontends *nftable.Set) {
-	refused, dropped := t.Pin("refused"+family.suffix, family.frontend()...), t.Pin("dropped"+family.suffix, family.frontend()...)
+	refused := t.Pin("refused"+family.suffix, family.frontend()...)
+	dropped := t.Pin("dropped"+family.suffix, family.frontend()...)
 	t.Rule("guard", "no endpoint on any node", family.Only(), refused.Has(family.frontend()...), nftable.Jump("refuse"))
 	t.Rule("guard", "none that this node may use", family.Only(), dropped.Has(family.frontend()...), nftable.Drop())
 	for _, network := range f.config.ServiceNetworks {
 		if family.Holds(network.Addr()) {
 			t.Rule("guard", "left for IPVS", family.Only(), frontends.Has(family.frontend()...), nftable.Accept())
-			t.Rule("guard", "no such service or port", family.Only(), family.Daddr.Within(network), nftable.Jump("refuse"))
+			t.Rule("guard", "no such service or port",
+				family.Only(), family.Daddr.Within(network), nftable.Jump("refuse"))
 		}
 	}
 	each(t, family, func(r *svc.Route, key string, emit func(element)) {

@@ -2,10 +2,12 @@ package firewall
 
 import (
 	"hash/fnv"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"slices"
 
+	"twill/internal/netfilter/nftable"
 	"twill/svc"
 )
 
@@ -82,6 +84,56 @@ func weighFor(targets []svc.Target, counts []int) {
 		}
 	}
 	fits(plain)
+}
+
+// A slotCache remembers the slots of long lists of targets, by the list's first element. The frontends of a
+// service's port share one list, and it is needed again when they go.
+type slotCache map[*svc.Target]filledSlots
+
+type filledSlots struct {
+	targets   int
+	endpoints *nftable.Array
+}
+
+// longList is the count of targets from which remembering their slots is worth the memory.
+const longList = 64
+
+func (c slotCache) fill(targets []svc.Target) *nftable.Array {
+	if len(targets) < longList {
+		return nftable.NewArray(fillSlots(targets))
+	}
+	if c[&targets[0]].targets != len(targets) {
+		c[&targets[0]] = filledSlots{len(targets), nftable.NewArray(fillSlots(targets))}
+	}
+	return c[&targets[0]].endpoints
+}
+
+// tidy forgets the lists that have gone. After a Sync, come holds all routes.
+func (c slotCache) tidy(gone, come []*svc.Route, synced bool) {
+	if len(c) == 0 {
+		return
+	}
+	left, kept := longLists(gone), longLists(come)
+	if synced {
+		maps.DeleteFunc(c, func(list *svc.Target, _ filledSlots) bool { return !kept[list] })
+	}
+	for list := range left {
+		if !kept[list] {
+			delete(c, list)
+		}
+	}
+}
+
+func longLists(routes []*svc.Route) map[*svc.Target]bool {
+	lists := map[*svc.Target]bool{}
+	for _, r := range routes {
+		for _, targets := range [...][]svc.Target{r.Targets, r.Inside} {
+			if len(targets) >= longList {
+				lists[&targets[0]] = true
+			}
+		}
+	}
+	return lists
 }
 
 // fillSlots returns the endpoint of each slot, as a map's value.

@@ -29,7 +29,11 @@ func (f *Firewall) trafficRules(t *table, family family, frontends *nftable.Set)
 		counts.Learned = mostCounted
 		loaded, _ := nftable.Load(nftable.FirstRegister, key...)
 		return nftable.Join(family.Only(), frontends.Has(key...), loaded, nftable.Clause{&expr.Dynset{
-			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: counts.Name, SrcRegKey: nftable.FirstRegister, Timeout: trafficMemory, Exprs: []expr.Any{&expr.Counter{}},
+			Operation: unix.NFT_DYNSET_OP_UPDATE,
+			SetName:   counts.Name,
+			SrcRegKey: nftable.FirstRegister,
+			Timeout:   trafficMemory,
+			Exprs:     []expr.Any{&expr.Counter{}},
 		}})
 	}
 	connections := counting("connections", family.frontend())
@@ -38,7 +42,8 @@ func (f *Firewall) trafficRules(t *table, family family, frontends *nftable.Set)
 	if f.config.CountBytes {
 		packets := counting("traffic", family.original())
 		t.Rule("count-input", "count what stays", packets)
-		t.Rule("count-postrouting", "count what leaves", nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpNeq, "lo"), packets)
+		t.Rule("count-postrouting", "count what leaves",
+			nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpNeq, "lo"), packets)
 	}
 }
 

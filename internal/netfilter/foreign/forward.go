@@ -68,7 +68,8 @@ func OpenForwarding(networks []netip.Prefix, admitMark uint32, open bool) error 
 func forwardRules(networks []netip.Prefix, admitMark uint32, of nftables.TableFamily) []nftable.Rule {
 	var rules []nftable.Rule
 	accept := func(purpose string, match ...nftable.Clause) {
-		rules = append(rules, nftable.NewRule("", ourComment+" "+purpose, nftable.Join(match...), nftable.Clause{&expr.Counter{}}, nftable.Accept()))
+		rules = append(rules, nftable.NewRule("", ourComment+" "+purpose,
+			nftable.Join(match...), nftable.Clause{&expr.Counter{}}, nftable.Accept()))
 	}
 	for _, network := range networks {
 		family := nftable.FamilyOf(network.Addr())

@@ -18,7 +18,8 @@ type Set struct {
 	Shared bool
 	// Intervals says that each key is made by Interval. The kernel refuses intervals that overlap.
 	Intervals bool
-	// Learned, if set, is how many elements packets may put in the set. An Element with no key keeps it in use.
+	// Learned, if set, is how many elements packets may put in the set. An Element with no key keeps it in use,
+	// and must come with one that has a key.
 	Learned uint32
 	// Stale, if set, hears of each key that a Sync removes.
 	Stale func(key string)
@@ -33,6 +34,8 @@ type Set struct {
 type Element struct {
 	Set        *Set
 	Key, Value string
+	// Array, if set, takes the place of Value. It is not for a shared set.
+	Array *Array
 }
 
 // Interval returns the key for the values from first to last, both included. In a concatenation, each field has

@@ -121,7 +121,7 @@ func (t *Table[T]) count(items []T, sign int, flipped func(Element)) {
 			}
 		}
 		if e.Key != "" {
-			t.digest += uint64(sign) * maphash.Comparable(digestSeed, e)
+			t.digest += uint64(sign) * e.digest()
 			flipped(e)
 		}
 	}
@@ -140,7 +140,14 @@ func (t *Table[T]) recount(items []T) map[*Set][]Element {
 		s.uses = 0
 	}
 	want := map[*Set][]Element{}
-	t.count(items, +1, func(e Element) { want[e.Set] = append(want[e.Set], e) })
+	t.count(items, +1, func(e Element) {
+		if e.Array == nil {
+			want[e.Set] = append(want[e.Set], e)
+		}
+		for i := range e.Array.Len() {
+			want[e.Set] = append(want[e.Set], e.at(i))
+		}
+	})
 	return want
 }
 

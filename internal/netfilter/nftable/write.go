@@ -26,6 +26,8 @@ func newChange() change {
 	return change{map[*Set][]nftables.SetElement{}, map[*Set][]nftables.SetElement{}}
 }
 
+func (c change) empty() bool { return len(c.remove) == 0 && len(c.add) == 0 }
+
 func (c change) put(e Element) { c.add[e.Set] = e.Set.encode(c.add[e.Set], e.Key, e.Value) }
 
 func (c change) take(s *Set, key string) { c.remove[s] = s.encode(c.remove[s], key, "") }
@@ -33,9 +35,28 @@ func (c change) take(s *Set, key string) { c.remove[s] = s.encode(c.remove[s], k
 // replace counts the items in come in place of those in gone, and returns the difference.
 func (t *Table[T]) replace(gone, come []T) change {
 	net := map[Element]int{}
-	t.count(gone, -1, func(e Element) { net[e]-- })
-	t.count(come, +1, func(e Element) { net[e]++ })
+	// arrays holds the old and the new element with an array, by their set and key.
+	arrays := map[Element]struct{ old, now Element }{}
+	note := func(e Element, sign int) {
+		if e.Array == nil {
+			net[e] += sign
+			return
+		}
+		place := Element{Set: e.Set, Key: e.Key}
+		pair := arrays[place]
+		if sign < 0 {
+			pair.old = e
+		} else {
+			pair.now = e
+		}
+		arrays[place] = pair
+	}
+	t.count(gone, -1, func(e Element) { note(e, -1) })
+	t.count(come, +1, func(e Element) { note(e, +1) })
 	c := newChange()
+	for _, pair := range arrays {
+		c.replaceArray(pair.old, pair.now)
+	}
 	for e, sign := range net {
 		if sign < 0 {
 			c.take(e.Set, e.Key)
@@ -142,7 +163,9 @@ func (t *Table[T]) writeSet(b *batch, s *Set, c change) error {
 	return errors.Join(b.queue(b.SetDeleteElements, set, c.remove[s]), b.queue(b.SetAddElements, set, c.add[s]))
 }
 
-func (b *batch) queue(call func(*nftables.Set, []nftables.SetElement) error, s *nftables.Set, list []nftables.SetElement) error {
+type elementCall func(*nftables.Set, []nftables.SetElement) error
+
+func (b *batch) queue(call elementCall, s *nftables.Set, list []nftables.SetElement) error {
 	b.elements += len(list)
 	for chunk := range slices.Chunk(list, elementsPerCall) {
 		if err := call(s, chunk); err != nil {

@@ -68,7 +68,7 @@ func (w *Writer[T]) Sync(items []T) error {
 		inKernel := present[name]
 		delete(present, name)
 		want := t.recount(items)
-		if w.held[name] && inKernel == nil {
+		if w.heldAndDeleted(t, inKernel) {
 			t.behind = true
 			continue
 		}
@@ -114,19 +114,27 @@ func (w *Writer[T]) Update(gone, come []T) (err error) {
 	for _, t := range w.tables {
 		name := t.table.Name
 		c := t.replace(gone, come)
-		if w.held[name] && present[name] == nil {
+		if w.heldAndDeleted(t, present[name]) {
 			t.behind = true
 			continue
 		}
 		if t.behind {
 			return errors.New("update table " + name + ": it has missed changes, and must be written anew")
 		}
+		written = append(written, t)
+		if c.empty() {
+			continue
+		}
 		if err := t.write(b, c); err != nil {
 			return Explain("update table "+name, err)
 		}
-		written = append(written, t)
 	}
 	return w.commit(b, written, gone, come, false)
+}
+
+// heldAndDeleted reports a table that another program has deleted, and whose repair must wait.
+func (w *Writer[T]) heldAndDeleted(t *Table[T], inKernel *nftables.Table) bool {
+	return w.held[t.table.Name] && inKernel == nil && t.written != nil
 }
 
 func (w *Writer[T]) commit(b *batch, written []*Table[T], gone, come []T, synced bool) error {

@@ -114,7 +114,10 @@ func legacyTarget(b *table, option, name string) expr.Any {
 }
 
 func legacyMatch(f nftable.Family, option, value string, inverted bool) nftable.Clause {
-	op := map[bool]expr.CmpOp{false: expr.CmpOpEq, true: expr.CmpOpNeq}[inverted]
+	op := expr.CmpOpEq
+	if inverted {
+		op = expr.CmpOpNeq
+	}
 	switch option {
 	case "-s", "-d":
 		if p, err := netip.ParsePrefix(value); err == nil && f.Holds(p.Addr()) {

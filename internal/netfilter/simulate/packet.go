@@ -146,7 +146,11 @@ func (m *machine) load(e expr.Any) (register uint32, value []byte, isLoad bool) 
 	case *expr.Ct:
 		return e.Register, p.conntrack(e), !e.SourceRegister
 	case *expr.Fib:
-		if side := map[bool]netip.AddrPort{true: p.From, false: p.To}[e.FlagSADDR]; e.ResultADDRTYPE {
+		side := p.To
+		if e.FlagSADDR {
+			side = p.From
+		}
+		if e.ResultADDRTYPE {
 			value = nftable.HostOrder(p.typeOf(side))
 		}
 		return e.Register, value, true
@@ -175,7 +179,10 @@ func (m *machine) meta(key expr.MetaKey) []byte {
 	case expr.MetaKeyL4PROTO:
 		return []byte{p.protocol()}
 	case expr.MetaKeyPROTOCOL:
-		return binary.BigEndian.AppendUint16(nil, map[bool]uint16{true: unix.ETH_P_IP, false: unix.ETH_P_IPV6}[p.To.Addr().Is4()])
+		if p.To.Addr().Is4() {
+			return binary.BigEndian.AppendUint16(nil, unix.ETH_P_IP)
+		}
+		return binary.BigEndian.AppendUint16(nil, unix.ETH_P_IPV6)
 	case expr.MetaKeyPKTTYPE:
 		return []byte{unix.PACKET_HOST}
 	case expr.MetaKeyMARK:
@@ -199,8 +206,10 @@ func (p Packet) conntrack(e *expr.Ct) []byte {
 	switch {
 	case e.Key == expr.CtKeySTATE:
 		return nftable.HostOrder(p.states() & (expr.CtStateBitNEW | expr.CtStateBitESTABLISHED))
+	case e.Key == expr.CtKeySTATUS && p.translated():
+		return nftable.HostOrder(nftable.StatusDNAT)
 	case e.Key == expr.CtKeySTATUS:
-		return nftable.HostOrder(map[bool]uint32{true: nftable.StatusDNAT}[p.translated()])
+		return nftable.HostOrder(0)
 	case e.Direction != 0:
 		return nil
 	case e.Key == expr.CtKeyDSTIP || e.Key == expr.CtKeyDSTIP6 || e.Key == expr.CtKeyDST:

@@ -233,7 +233,10 @@ func (m *machine) cause(chain string, r *nftables.Rule) Cause {
 		c.Handle, c.Comment, c.Map = r.Handle, nftable.CommentOf(r), m.lastMap
 	}
 	if c.Family != "inet" && m.base.Name == strings.ToUpper(m.base.Name) && slices.Contains([]string{"filter", "nat", "mangle", "raw", "security"}, c.Table) {
-		c.Owner, c.Program = IPTables, c.Family+map[bool]string{false: "tables-nft", true: "tables-legacy"}[b.legacy]
+		c.Owner, c.Program = IPTables, c.Family+"tables-nft"
+		if b.legacy {
+			c.Program = c.Family + "tables-legacy"
+		}
 	}
 	has := func(chain string) bool { _, ok := b.chains[chain]; return ok }
 	switch {
