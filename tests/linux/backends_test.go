@@ -1,6 +1,7 @@
 package linux
 
 import (
+	"context"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -8,7 +9,9 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
@@ -109,7 +112,7 @@ func TestTheCallersTableHoldsWhatTheBackendsOwnWould(t *testing.T) {
 func TestARefusedObjectIsLeftAndTheOthersAreRepaired(t *testing.T) {
 	m, r := newMachine(t), new(referee)
 	b := m.start(m.options("vxlan", r))
-	sync := func() error { return b.Sync(self, peers) }
+	pass := func() error { return b.Sync(self, peers) }
 	state := func() []string {
 		return strings.Split(m.sh(`ip -br link show flannel.1; ip -o link show flannel.1 | grep -o 'mtu [0-9]*'
 			ip -4 -br address show flannel.1; ip route; ip neigh show dev flannel.1 nud permanent | sort
@@ -136,13 +139,13 @@ func TestARefusedObjectIsLeftAndTheOthersAreRepaired(t *testing.T) {
 			}
 		}
 		*r = referee{refused: []string{refused}}
-		m.must(sync)
+		m.must(pass)
 		r.wantAsked(t, all...)
 		if err := labtest.Differences(want, state()); err != nil {
 			t.Errorf("with %s refused: %v", refused, err)
 		}
 		r.refused = nil
-		m.must(sync)
+		m.must(pass)
 		r.wantAsked(t, refused)
 		labtest.Check(t, labtest.Differences(whole, state()))
 	}
@@ -252,4 +255,30 @@ func TestTheBridgeAndEachPortAreHeldOneByOne(t *testing.T) {
 	if got := m.sh("ip -br link show master cni0 | cut -d@ -f1"); got != "two" {
 		t.Errorf("the ports are %q, want two", got)
 	}
+}
+
+func TestRunLeavesADeletedTunnelToSync(t *testing.T) {
+	m, r := newMachine(t), new(referee)
+	b := m.start(m.options("udp", r))
+	m.sh("ip link del flannel0")
+	ctx, cancel := context.WithCancel(context.Background())
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer cancel()
+	wg.Go(func() {
+		if err := m.Do(func() error { return b.Run(ctx) }); err != nil {
+			t.Error(err)
+		}
+	})
+	time.Sleep(labtest.Glance())
+	if links := m.sh("ip -br link"); strings.Contains(links, "flannel0") {
+		t.Errorf("Run has made the device without asking:\n%s", links)
+	}
+	m.must(func() error { return b.Sync(self, peers) })
+	labtest.Eventually(t, func() error {
+		if link := m.sh("ip -br link show flannel0"); !strings.Contains(link, "LOWER_UP") {
+			return fmt.Errorf("Run has not opened the device: %s", link)
+		}
+		return nil
+	})
 }
