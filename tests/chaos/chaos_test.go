@@ -103,21 +103,27 @@ func (w *world) touches(f fault) bool {
 	return f.kind == reboot || f.kind == unplug || f.kind == tamper || f.kind == kill && (w.backend == subnet.UDP || w.engine == "userspace")
 }
 
-// strike causes some faults, ends each after its time, and returns once the cluster is well.
+// strike begins and ends some faults, each at its time, and returns once the cluster is well.
 func (w *world) strike(faults []fault) {
-	start := time.Now()
-	heals := make([]func(), len(faults))
-	slices.SortFunc(faults, func(a, b fault) int { return cmp.Compare(a.length, b.length) })
-	for i, f := range faults {
-		if w.touches(f) {
+	type ending struct {
+		at   time.Duration
+		heal func()
+	}
+	var endings []ending
+	start, touched := time.Now(), map[int]bool{}
+	for _, f := range faults {
+		time.Sleep(time.Until(start.Add(f.delay)))
+		if w.touches(f) && !touched[f.node] {
+			touched[f.node] = true
 			w.members[f.node].touches.Add(1)
 			defer w.members[f.node].touches.Add(1)
 		}
-		heals[i] = w.cause(f)
+		endings = append(endings, ending{f.delay + f.length, w.cause(f)})
 	}
-	for i, f := range faults {
-		time.Sleep(time.Until(start.Add(f.length)))
-		heals[i]()
+	slices.SortFunc(endings, func(a, b ending) int { return cmp.Compare(a.at, b.at) })
+	for _, e := range endings {
+		time.Sleep(time.Until(start.Add(e.at)))
+		e.heal()
 	}
 	for _, f := range faults {
 		if f.kind == reboot {
@@ -151,6 +157,11 @@ func (w *world) cause(f fault) (heal func()) {
 		// The pod that a script picks must not go under it.
 		m.churning.Lock()
 		defer m.churning.Unlock()
+		if f.shared {
+			// The other fault may take the daemon, and its count of repairs. The node must end up well all the same.
+			labtest.Script(w, m.Host, m.Node, f.damage.Script)
+			return func() {}
+		}
 		before := w.repairs(m, f.damage)
 		labtest.Script(w, m.Host, m.Node, f.damage.Script)
 		labtest.Eventually(w, func() error {
