@@ -135,6 +135,9 @@ func (n *Node) StartProcess(cmd *exec.Cmd) error {
 // PID returns the daemon's process id.
 func (n *Node) PID() int { return n.process.Process.Pid }
 
+// Signal sends the daemon a signal, and does not wait.
+func (n *Node) Signal(s syscall.Signal) error { return n.process.Process.Signal(s) }
+
 // Stop asks the daemon to end, and returns how it did.
 func (n *Node) Stop() error { return n.end(syscall.SIGTERM) }
 

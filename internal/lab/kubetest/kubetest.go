@@ -54,10 +54,12 @@ type event struct {
 	Object   json.RawMessage `json:"object"`
 }
 
+// silence removes client-go's error handlers, which pace themselves by a time from outside the test's clock.
+var silence = sync.OnceFunc(func() { utilruntime.ErrorHandlers = nil })
+
 // New returns a server that holds nothing.
 func New(t testing.TB) *Server {
-	// The default handlers pace themselves by a time that was taken outside the test's clock.
-	utilruntime.ErrorHandlers = nil
+	silence()
 	s := &Server{objects: map[string]map[string]json.RawMessage{}, counts: map[string]int{}, changed: make(chan struct{})}
 	for resource := range kinds {
 		s.objects[resource] = map[string]json.RawMessage{}

@@ -135,6 +135,8 @@ const (
 	Runtimes Tier = "runtimes"
 	// Kubernetes needs the real root and Kubernetes' programs.
 	Kubernetes Tier = "kubernetes"
+	// History needs git, and the last release's commit.
+	History Tier = "history"
 	// Peers needs flannel.
 	Peers Tier = "peers"
 )
