@@ -51,6 +51,11 @@ linters:
           files: ["!**/internal/netfilter/**", "!**/labtest/**", "!$test"]
           deny:
             - {pkg: github.com/google/nftables, desc: internal/netfilter alone opens nftables}
+        conntrack:
+          files: ["${base-path}/cmd/twill-cni/*.go", "${base-path}/plugin/**", "**/internal/linux/kernel/*.go", "**/internal/linux/bridge/*.go", "**/internal/node/**"]
+          deny:
+            - {pkg: github.com/ti-mo, desc: the CNI plugin links no conntrack library}
+            - {pkg: twill/internal/linux/conntrack, desc: the CNI plugin links no conntrack library}
         table-engine:
           files: ["**/internal/netfilter/nftable/*.go", "!$test"]
           deny:
