@@ -51,11 +51,17 @@ type Options struct {
 	// CallerRoutes says that the caller keeps the routes to the peers, which it gets from Router. The backend
 	// then keeps only its devices and their entries, and reads nothing of Network but its Backend.
 	CallerRoutes bool
+	// Incomplete, if set, is asked by Sync whether its peers may lack some, as those from a saved file may. Sync then
+	// removes no peer that it finds in the kernel.
+	Incomplete func() bool
 	// Drifted, if set, asks for a Sync after a change that the kernel does not announce.
 	Drifted func()
 	// Paths says where a backend keeps its own files, and finds flannel's.
 	Paths layout.Paths
 }
+
+// MayPrune reports whether a Sync may remove the peers that it is not given.
+func (o Options) MayPrune() bool { return o.Incomplete == nil || !o.Incomplete() }
 
 // A Router is a Backend that says how a peer's subnet is routed, so that one caller can keep the routes of
 // several backends.

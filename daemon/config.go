@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -12,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"twill/daemon/internal/cnifiles"
 	"twill/daemon/internal/routing"
 	"twill/internal/control/kubeapi"
 	"twill/internal/control/store"
@@ -19,6 +19,7 @@ import (
 	"twill/internal/node/layout"
 	"twill/subnet/etcd"
 	"twill/subnet/kube"
+	"twill/svc"
 )
 
 // Config is how one node runs. Start from DefaultConfig, since fields may be added.
@@ -66,19 +67,77 @@ type Config struct {
 	Health, ProxyHealth, ProxyMode netip.AddrPort
 }
 
+// Kubernetes is how a node runs whose cluster's state is in Kubernetes.
+type Kubernetes struct {
+	// Enabled takes the place of etcd.
+	Enabled bool
+	API     kubeapi.Settings
+	// AnnotationPrefix starts the keys of a Node's annotations.
+	AnnotationPrefix string
+	// NetworkFile, if it exists, holds the network config, or a part of one.
+	NetworkFile  string
+	SetCondition bool
+	// Scheduler is that of a Service that names none.
+	Scheduler svc.Scheduler
+	// LimitExternal serves only the external IPs in ExternalRanges, which may be none.
+	LimitExternal  bool
+	ExternalRanges []netip.Prefix
+}
+
+// Offload is a value of --tunnel-checksum-offload.
+type Offload string
+
+// The values.
+const (
+	// OffloadAuto keeps what the device has, also when it has to be made anew.
+	OffloadAuto Offload = "auto"
+	OffloadOn   Offload = "on"
+	OffloadOff  Offload = "off"
+)
+
+// MarshalText returns the name.
+func (o Offload) MarshalText() ([]byte, error) { return []byte(o), nil }
+
+// UnmarshalText reads a name.
+func (o *Offload) UnmarshalText(text []byte) error {
+	if name := Offload(text); name == OffloadAuto || name == OffloadOn || name == OffloadOff {
+		*o = name
+		return nil
+	}
+	return errors.New("use one of auto, on, off")
+}
+
+// forced returns nil for OffloadAuto.
+func (o Offload) forced() *bool {
+	if o == OffloadAuto {
+		return nil
+	}
+	return new(o == OffloadOn)
+}
+
 // DefaultConfig returns the settings of a node that is given no flags.
 func DefaultConfig() Config {
 	host, _ := os.Hostname() // Without one, New asks for a name.
 	return Config{
-		NodeName: strings.ToLower(host), Log: slog.New(slog.DiscardHandler), Paths: layout.Default(), Store: store.DefaultSettings(),
-		LeaseTTL: etcd.LeaseTTL, RenewMargin: time.Hour,
+		NodeName: strings.ToLower(host),
+		Log:      slog.New(slog.DiscardHandler),
+		Paths:    layout.Default(),
+		Store:    store.DefaultSettings(),
 		Kubernetes: Kubernetes{
-			AnnotationPrefix: kube.FlannelPrefix, NetworkFile: "/etc/kube-flannel/net-conf.json", SetCondition: true,
-			API: kubeapi.Settings{AddressFrom: []string{"/etc/kubernetes/kubelet.conf", "/var/lib/kube-proxy/kubeconfig.conf"}},
+			API:              kubeapi.Settings{AddressFrom: []string{"/etc/kubernetes/kubelet.conf", "/var/lib/kube-proxy/kubeconfig.conf"}},
+			AnnotationPrefix: kube.FlannelPrefix,
+			NetworkFile:      "/etc/kube-flannel/net-conf.json",
+			SetCondition:     true,
 		},
-		DNS: true, ResolvConf: layout.HostResolvConf,
-		FullyRandom: true, ChecksumOffload: OffloadAuto, MarkMask: firewall.DefaultMarkMask, ConntrackPerCore: 32768,
-		Routing: routing.Settings{Engine: routing.Auto, DrainTimeout: 15 * time.Minute, ForwardRules: true},
+		LeaseTTL:         etcd.LeaseTTL,
+		RenewMargin:      time.Hour,
+		FullyRandom:      true,
+		MarkMask:         firewall.DefaultMarkMask,
+		ConntrackPerCore: 32768,
+		ChecksumOffload:  OffloadAuto,
+		Routing:          routing.Settings{Engine: routing.Auto, DrainTimeout: 15 * time.Minute, ForwardRules: true},
+		DNS:              true,
+		ResolvConf:       layout.HostResolvConf,
 	}
 }
 
@@ -110,23 +169,9 @@ func (c *Config) Check() error {
 		}
 	}
 	for _, text := range c.ChainedPlugins {
-		if pluginType(text) == "" {
+		if cnifiles.PluginType(text) == "" {
 			return fmt.Errorf(`--cni-chain: %q is not a JSON object with a type, such as {"type":"bandwidth"}`, text)
 		}
 	}
 	return nil
-}
-
-func pluginType(entry string) string {
-	var fields struct{ Type string }
-	_ = json.Unmarshal([]byte(entry), &fields) // What is not JSON has no type.
-	return fields.Type
-}
-
-// renewAfter returns how long a lease is held before it is claimed again.
-func (c *Config) renewAfter() time.Duration {
-	if c.RenewMargin >= c.LeaseTTL {
-		return c.LeaseTTL / 2
-	}
-	return c.LeaseTTL - c.RenewMargin
 }

@@ -1,170 +1,164 @@
 // Package daemon runs one node: it holds the node's subnet, keeps the routes to its peers and
 // services in the kernel, and tells the CNI plugin and the operator how things stand.
 //
-// Whatever goes wrong after the start is reported and tried again; the daemon does not exit for it.
+// This package only wires the components together. Each of them runs for as long as the daemon does, follows the
+// inputs that it is given here, and reports and retries whatever goes wrong; the daemon does not exit for that.
 // Exit removes nothing, so the traffic that the kernel carries goes on.
 package daemon
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
-	"reflect"
-	"sync"
-	"sync/atomic"
-	"time"
 
+	"twill/daemon/internal/api"
+	"twill/daemon/internal/cnifiles"
+	"twill/daemon/internal/endpoints"
+	"twill/daemon/internal/fastpath"
+	"twill/daemon/internal/firewalls"
+	"twill/daemon/internal/flows"
+	"twill/daemon/internal/frontends"
+	"twill/daemon/internal/hostports"
+	"twill/daemon/internal/intent"
+	"twill/daemon/internal/lease"
+	"twill/daemon/internal/links"
 	"twill/daemon/internal/metrics"
-	"twill/internal/linux/watchdog"
-	"twill/internal/reconcile/repair"
-	"twill/internal/reconcile/retry"
-	"twill/internal/reconcile/unwind"
-	"twill/internal/reconcile/wake"
-	"twill/subnet"
+	"twill/daemon/internal/names"
+	"twill/daemon/internal/nodeports"
+	"twill/daemon/internal/notices"
+	"twill/daemon/internal/peers"
+	"twill/daemon/internal/podbridge"
+	"twill/daemon/internal/podstore"
+	"twill/daemon/internal/predecessors"
+	"twill/daemon/internal/probes"
+	"twill/daemon/internal/routing"
+	"twill/daemon/internal/site"
+	"twill/daemon/internal/source"
+	"twill/daemon/internal/sysctls"
+	"twill/daemon/internal/transport"
+	"twill/internal/linux/conntrack"
+	"twill/internal/node/pods"
+	"twill/internal/node/state"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
 )
-
-// storePatience is how long a node waits for a silent store before it goes on from its saved state.
-const storePatience = 2 * time.Second
-
-// errRestart ends a session whose premises have changed, so that another starts at once.
-var errRestart = errors.New("starting afresh")
 
 // A Daemon is one node.
 type Daemon struct {
-	config Config
-	source source
-	// etcd is the source, or nil in Kubernetes.
-	etcd    *etcdSource
-	health  *health
+	config  Config
+	env     *loop.Env
+	store   source.Store
 	metrics *metrics.Metrics
-	repairs *repair.Keeper
-	tail    *logTail
-	started time.Time
-	state   *state
-
-	// network holds the network config in force, and networkChanged announces another.
-	network        atomic.Pointer[subnet.Config]
-	networkChanged wake.Signal
-	// storeUp says that the store answers, whether or not with a good config.
-	storeUp atomic.Bool
-	// session is the one that is serving, or nil.
-	session atomic.Pointer[session]
+	tail    *api.LogTail
 }
 
 // New checks the config and changes nothing.
-func New(c Config) (*Daemon, error) {
+func New(c Config) (_ *Daemon, err error) {
 	if err := errors.Join(c.adoptCredential(), c.Check()); err != nil {
 		return nil, err
 	}
-	tail := new(logTail)
-	c.Log = slog.New(slog.NewMultiHandler(c.Log.Handler(), slog.NewTextHandler(tail, nil)))
-	d := &Daemon{config: c, health: newHealth(c.Log), tail: tail, networkChanged: wake.New()}
-	d.metrics = metrics.New(d.snapshot)
-	d.repairs = repair.NewKeeper(c.Log, d.metrics.Repaired)
-	var err error
-	if c.Kubernetes.Enabled {
-		d.source, err = newKubeSource(&d.config)
-	} else {
-		d.etcd, err = newEtcdSource(&d.config, d.health)
-		d.source = d.etcd
-	}
-	if err != nil {
+	d := &Daemon{metrics: metrics.New(), tail: new(api.LogTail)}
+	c.Log = slog.New(slog.NewMultiHandler(c.Log.Handler(), slog.NewTextHandler(d.tail, nil)))
+	d.config, d.env = c, loop.NewEnv(c.Log)
+	d.env.Meter = d.metrics.Meter
+	if d.store, err = c.openStore(d.env); err != nil {
 		return nil, err
 	}
 	return d, nil
 }
 
 // Run runs the node until the context ends. It fails only if it cannot start.
-func (d *Daemon) Run(ctx context.Context) (err error) {
-	if d.etcd != nil {
-		defer d.etcd.store.Close()
-	}
-	if d.state, err = openState(d.config.Paths); err != nil {
-		return err
-	}
-	defer d.state.close()
-	d.started = time.Now()
-	stopServing, err := d.listen()
+func (d *Daemon) Run(ctx context.Context) error {
+	defer d.store.Close()
+	folder, err := state.Open(d.config.Paths)
 	if err != nil {
 		return err
 	}
-	defer stopServing()
-	d.config.Log.Info("twill started", "version", d.config.Version, "node", d.config.NodeName, "id", d.state.id)
+	defer folder.Close()
+	c, env, kube, all := &d.config, d.env, d.config.Kubernetes.Enabled, new(loop.Group)
 
-	var wg sync.WaitGroup
-	defer unwind.Wait(&wg)
-	wg.Go(func() { d.followNetwork(ctx) })
-	wg.Go(func() { watchdog.Systemd.Watch(ctx, d.alive) })
-	wg.Go(func() { d.source.run(ctx) })
-	wg.Go(func() { d.keepProxyPort(ctx, d.config.ProxyHealth, partProxyHealth) })
-	wg.Go(func() { d.keepProxyPort(ctx, d.config.ProxyMode, partProxyMode) })
-	select {
-	case <-ctx.Done():
-	case <-d.networkChanged:
+	// What the node hears: from the store, the kernel and the CNI plugin.
+	store := loop.Add(all, d.store)
+	network := loop.Add(all, source.NewNetwork(env, store, folder))
+	leases := loop.Add(all, source.NewLeases(env, store, folder))
+	events := loop.Add(all, links.New(env))
+	pod := loop.Add(all, podstore.New(env, pods.Folder(c.Paths), events))
+	others := loop.Add(all, predecessors.New(env, predecessors.Inputs{
+		State: folder, Kubernetes: kube, ServesServices: c.Routing.Engine != routing.Off})).Found()
+
+	// The node itself, each step built on the last: uplinks, backend, lease, bridge.
+	place := loop.Add(all, site.New(env, site.Inputs{Network: network.Config(), Predecessors: others,
+		Events: events, Store: store, State: folder, Uplink: c.uplink(), Zone: c.Routing.Zone, Kubernetes: kube}))
+	backends := loop.Add(all, transport.New(env, transport.Inputs{Site: place.Site(), State: folder}))
+	held := loop.Add(all, lease.New(env, lease.Inputs{Transport: backends.Transport(), Store: store,
+		StoreUp: network.StoreUp(), State: folder, NodeName: c.NodeName, Settings: c.Store, Kubernetes: kube}))
+	bridge := loop.Add(all, podbridge.New(env, podbridge.Inputs{Node: held.Node(), Pods: pod.Pods(), Events: events}))
+	node := bridge.Node()
+
+	// Pod to pod.
+	peer := loop.Add(all, peers.New(env, peers.Inputs{Node: node, Leases: leases.All(), Backends: backends,
+		Events: events, State: folder, ChecksumOffload: c.ChecksumOffload.forced()}))
+	prober := loop.Add(all, probes.New(env, node, peer.Directory()))
+	fast := loop.Add(all, fastpath.New(env, node, events))
+
+	// Services and host ports meet in the table of frontends, which the router takes to the kernel.
+	planner := loop.Add(all, routing.NewPlanner(env, routing.PlanInputs{Node: node, Predecessors: others, State: folder,
+		Moved: bridge.Checked(), Settings: c.Routing, Rules: c.rules(), Kubernetes: kube, RefreshPods: pod.RefreshAll}))
+	plan, self, table := planner.Plan(), planner.Self(), frontends.NewTable()
+	serves := publish.Select(plan, routing.Plan.ServesServices)
+	stored := loop.Add(all, source.NewServices(env, source.ServiceInputs{
+		Store: store, StoreUp: network.StoreUp(), Wanted: serves, State: folder, Node: c.NodeName}))
+	services := loop.Add(all, endpoints.New(env, endpoints.Inputs{Services: stored.All(), Selections: stored.Selections(),
+		Live: stored.Live(), Pods: pod.Pods(), Self: self, ID: folder.ID, Publish: store.Publish})).Services()
+	loop.Add(all, frontends.NewServices(env, table, services, self))
+	cleaner := loop.Add(all, flows.New(env, c.Routing.DrainTimeout, conntrack.Delete))
+	router := loop.Add(all, routing.New(env, routing.Inputs{Plan: plan, Frontends: table, Moved: bridge.Checked(),
+		Flows: cleaner, IsLocal: planner.IsLocal, Paths: c.Paths, DrainTimeout: c.Routing.DrainTimeout}))
+	ports := loop.Add(all, hostports.New(env, hostports.Inputs{
+		Pods: pod.Pods(), Self: self, Frontends: table, Refresh: pod.Refresh, Flush: router.Flush}))
+	checks := loop.Add(all, nodeports.New(env, nodeports.Inputs{Services: services, Self: self, Healthy: router.Healthy()}))
+	dns := loop.Add(all, names.New(env, names.Inputs{Enabled: c.DNS && !kube, ServesServices: serves, Node: node,
+		Services: services, Loaded: router.Healthy(), IsLocal: planner.IsLocal, ResolvConf: c.ResolvConf})).Settings()
+
+	// The rest of the machine. The CNI files come last, since they let pods start.
+	loop.Add(all, firewalls.New(env, firewalls.Inputs{Plan: router.Programmed(),
+		OthersChanged: router.OthersChanged(), Pods: pod.Pods(), ForwardRules: c.Routing.ForwardRules}))
+	loop.Add(all, sysctls.New(env, sysctls.Inputs{Node: node, Plan: router.Programmed(), ConntrackPerCore: c.ConntrackPerCore}))
+	loop.Add(all, source.NewSaver(env, folder, services))
+	describer := loop.Add(all, intent.New(env, intent.Inputs{Node: node, Plan: plan, Self: self, Peers: peer.Directory(),
+		Services: services, Frontends: table, Paths: c.Paths, NodePortRanges: c.Routing.NodePortRanges, Kubernetes: kube}))
+	loop.Add(all, cnifiles.New(env, cnifiles.Inputs{
+		Node: node, DNS: dns, State: folder, Plugin: c.Plugin, Chained: c.ChainedPlugins, Masquerade: c.Masquerade}))
+
+	// What the node says.
+	lister := loop.Add(all, notices.New(env, notices.Inputs{Frontends: table, Self: self, Shortfalls: router.Shortfalls(),
+		Invalid: stored.Invalid(), ClosedPorts: checks.Closed(), Warn: store.Warn}))
+	loop.Add(all, newAnnouncer(env, store, node, plan))
+	server, err := api.Listen(env, d.apiSettings(folder), api.Inputs{Store: store, StoreUp: network.StoreUp(),
+		Predecessors: others, Node: node, LeaseEnds: held.Ends(), PeerCount: peer.Count(), Probes: prober, FastPath: fast,
+		Pods: pod, HostPorts: ports, Plan: plan, Services: services, Frontends: table, Router: router, Notices: lister,
+		DNS: dns, Intent: describer})
+	if err != nil {
+		return err
 	}
-	retry.Forever(ctx, func() {
-		switch err := d.serve(ctx, *d.network.Load()); {
-		case errors.Is(err, errRestart):
-			d.config.Log.Info("the node's set-up has changed", "cause", err)
-		case ctx.Err() == nil:
-			d.health.set(partNode, err)
-		}
-	})
-	return nil
+	loop.Add(all, server)
+	c.Log.Info("twill started", "version", c.Version, "node", c.NodeName, "id", folder.ID)
+	return all.Run(ctx)
 }
 
-// alive returns once the loops have shown that they are not stuck.
-func (d *Daemon) alive(ctx context.Context) error {
-	d.status(ctx)
-	return ctx.Err()
-}
-
-// followNetwork keeps the network config current. The last good one stays in force when the
-// store's is invalid, missing or out of reach.
-func (d *Daemon) followNetwork(ctx context.Context) {
-	var (
-		mu      sync.Mutex
-		invalid error
-	)
-	adopt := func(news networkNews) error {
-		network, err := subnet.ParseConfig(news.text)
-		if err != nil {
-			return fmt.Errorf("the network config is invalid: %w; correct it %s", err, d.source.networkRemedy())
-		}
-		network.ServiceRanges = news.services
-		if old := d.network.Swap(&network); !reflect.DeepEqual(old, &network) {
-			d.networkChanged.Raise()
-		}
-		return nil
+func (d *Daemon) apiSettings(folder *state.Folder) api.Settings {
+	c := &d.config
+	return api.Settings{
+		NodeName:    c.NodeName,
+		Version:     c.Version,
+		ID:          folder.ID,
+		Paths:       c.Paths,
+		Health:      c.Health,
+		ProxyHealth: c.ProxyHealth,
+		ProxyMode:   c.ProxyMode,
+		CertFile:    c.Store.CertFile,
+		CountBytes:  c.CountBytes,
+		Metrics:     d.metrics,
+		Log:         d.tail,
 	}
-	report := func(err error) {
-		mu.Lock()
-		defer mu.Unlock()
-		d.storeUp.Store(!errors.Is(err, subnet.ErrUnreachable))
-		err = errors.Join(err, invalid)
-		if saved := d.state.get(); err != nil && d.network.Load() == nil && adopt(networkNews{saved.Network, saved.ServiceRanges}) == nil {
-			d.config.Log.Info("using the saved network config until the store has a good one")
-		}
-		if d.network.Load() != nil {
-			d.health.set(partStore, err)
-		} else if err != nil {
-			d.health.set(partNode, err)
-		}
-	}
-	silence := time.AfterFunc(storePatience, func() { report(subnet.Unreachable(errors.New("waiting for the cluster's store to answer"))) })
-	defer silence.Stop()
-	d.source.watchNetwork(ctx, func(news networkNews) {
-		silence.Stop()
-		mu.Lock()
-		if invalid = adopt(news); invalid == nil {
-			d.state.update(d.health, func(s *savedState) { s.Network, s.ServiceRanges = bytes.Clone(news.text), news.services })
-		}
-		mu.Unlock()
-		report(nil)
-	}, func(err error) {
-		silence.Stop()
-		report(err)
-	})
 }

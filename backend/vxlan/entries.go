@@ -3,6 +3,7 @@ package vxlan
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 
@@ -56,6 +57,14 @@ func (d *device) readEntries() (entries, error) {
 		}
 	}
 	return e, nil
+}
+
+// with returns the entries, with others added or in their place.
+func (e entries) with(others entries) entries {
+	both := entries{maps.Clone(e.neighbours), maps.Clone(e.forwarding)}
+	maps.Copy(both.neighbours, others.neighbours)
+	maps.Copy(both.forwarding, others.forwarding)
+	return both
 }
 
 // change turns one set of entries into another. A MAC can be forwarded to before a neighbour

@@ -74,7 +74,11 @@ func (b *Backend) Sync(self subnet.Lease, peers []subnet.Block) error {
 		if err != nil {
 			return err
 		}
-		errs = append(errs, d.change(have, desiredEntries(family, peers), witness))
+		want := desiredEntries(family, peers)
+		if !b.options.MayPrune() {
+			want = have.with(want)
+		}
+		errs = append(errs, d.change(have, want, witness))
 	}
 	errs = append(errs, b.routes.Sync(peers))
 	return cmp.Or(held, peerroutes.SomePeers(errs...))

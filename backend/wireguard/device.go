@@ -111,7 +111,7 @@ func (d *device) syncKernelLocked(witness repair.Witness) error {
 		change.PrivateKey, change.ListenPort = nil, nil
 	}
 	change.Peers = slices.DeleteFunc(change.Peers, func(p wgtypes.PeerConfig) bool {
-		return !witness.Allows(repair.Neighbour, p.PublicKey.String()+" on "+d.name)
+		return p.Remove && !d.options.MayPrune() || !witness.Allows(repair.Neighbour, p.PublicKey.String()+" on "+d.name)
 	})
 	return wgdevice.Write(d.name, change)
 }

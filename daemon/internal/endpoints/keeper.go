@@ -1,4 +1,4 @@
-// Package endpoints keeps the endpoints of the services that have a selector or a health check.
+// Package endpoints fills in the endpoints of the services that have a selector or a health check.
 //
 // Each node picks and checks its own pods, and publishes them. What no connected node vouches for,
 // a fixed address or a pod of a node that is out of touch, every node checks for itself. So an
@@ -7,230 +7,258 @@ package endpoints
 
 import (
 	"context"
-	"log/slog"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
-	"twill/internal/node/layout"
+	"twill/daemon/internal/source"
 	"twill/internal/node/pods"
-	"twill/internal/reconcile/unwind"
-	"twill/internal/reconcile/wake"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
 	"twill/subnet"
 	"twill/svc"
 	"twill/svc/etcd"
 )
 
-// Config is what a keeper is made from.
-type Config struct {
+// restPerEndpoint spaces the changes that verdicts make to one service. Each costs time in proportion to the
+// service, so when thousands of checks fail together, they make a few changes and not thousands.
+const restPerEndpoint = 200 * time.Microsecond
+
+// Inputs is what the keeper reads.
+type Inputs struct {
+	Services   *publish.Map[svc.ID, *svc.Service]
+	Selections *publish.Map[source.SelectionKey, []svc.Endpoint]
+	Live       *publish.Map[subnet.NodeID, struct{}]
+	Pods       *publish.Map[string, pods.Record]
+	Self       *publish.Value[svc.Node]
 	ID         subnet.NodeID
-	Node, Zone string
-	Paths      layout.Paths
-	Log        *slog.Logger
-	// Push is given every update, with the endpoints filled in. It must not block.
-	Push func(svc.Update)
 	// Publish stores the node's own selections.
 	Publish func(context.Context, []etcd.Selection) error
-	// Report hears why they are not stored, and nil once they are.
-	Report func(error)
 }
 
-// A Keeper stands between the store and the router. It is safe for concurrent use.
+// A Keeper publishes all services, each with all its endpoints.
 type Keeper struct {
-	config      Config
-	podsChanged wake.Signal
-	unpublished wake.Signal
-	probes      *probes
+	in        Inputs
+	loop      *loop.Loop
+	probes    *probes
+	publisher *publisher
+	resolved  publish.MapVar[svc.ID, *svc.Service]
+	own       publish.MapVar[svc.ID, []svc.Endpoint]
 
-	mu sync.Mutex
+	// mu guards judged, the services in which a verdict has changed.
+	mu     sync.Mutex
+	judged map[svc.ID]struct{}
+
+	// All below belongs to the loop.
+	stored     *publish.Cursor[svc.ID, *svc.Service]
+	selections *publish.Cursor[source.SelectionKey, []svc.Endpoint]
+	live       *publish.Cursor[subnet.NodeID, struct{}]
+	podChanges *publish.Cursor[string, pods.Record]
 	// services holds those that have a selector or a check.
 	services map[svc.ID]*service
-	// published is what the store has, by service and node.
-	published map[svc.ID]map[subnet.NodeID][]svc.Endpoint
-	// live is nil until the store has said who is connected.
-	live map[subnet.NodeID]bool
-	pods []pods.Record
-	// loaded says that the store has listed everything once.
-	loaded bool
+	// selected is what the nodes have published, by service and node.
+	selected map[svc.ID]map[subnet.NodeID][]svc.Endpoint
+	pods     map[string]pods.Record
+	// seen holds the addresses of all pods that were known while some were not.
+	seen map[netip.Addr]struct{}
+	view view
+}
+
+// A view is the inputs that bear on every service alike.
+type view struct {
+	node, zone           string
+	liveKnown, podsKnown bool
 }
 
 type service struct {
-	svc.Service
-	// own is the node's selection, and current all that the router was last given.
-	own, current []svc.Endpoint
+	*svc.Service
+	// picked is the node's pods that the selector picks, before any check.
+	picked []svc.Endpoint
+	// restsUntil is when the next verdict may change the service.
+	restsUntil time.Time
 }
 
-// New returns a keeper without services.
-func New(c Config) *Keeper {
+// New returns one that has no services until it is run.
+func New(env *loop.Env, in Inputs) *Keeper {
 	k := &Keeper{
-		config: c, podsChanged: wake.New(), unpublished: wake.New(),
-		services: map[svc.ID]*service{}, published: map[svc.ID]map[subnet.NodeID][]svc.Endpoint{},
+		in:         in,
+		judged:     map[svc.ID]struct{}{},
+		stored:     in.Services.Follow(),
+		selections: in.Selections.Follow(),
+		live:       in.Live.Follow(),
+		podChanges: in.Pods.Follow(),
+		services:   map[svc.ID]*service{},
+		selected:   map[svc.ID]map[subnet.NodeID][]svc.Endpoint{},
+		pods:       map[string]pods.Record{},
+		seen:       map[netip.Addr]struct{}{},
 	}
-	k.probes = newProbes(c.Log, func(id svc.ID) { k.refresh(func(other svc.ID) bool { return other == id }) })
+	k.loop = env.New(loop.Options{
+		Name:   "endpoints",
+		Inputs: []publish.Source{in.Services, in.Selections, in.Live, in.Pods, in.Self},
+		Sync:   k.follow,
+	})
+	k.probes = newProbes(env.Log, func(id svc.ID) {
+		k.mu.Lock()
+		k.judged[id] = struct{}{}
+		k.mu.Unlock()
+		k.loop.Wake()
+	})
+	k.publisher = newPublisher(env, in, &k.own.Map)
 	return k
 }
 
-// Run follows the node's pods and publishes them, until the context ends.
-func (k *Keeper) Run(ctx context.Context) {
-	var wg sync.WaitGroup
+// Services has the extent of the stored ones.
+func (k *Keeper) Services() *publish.Map[svc.ID, *svc.Service] { return &k.resolved.Map }
+
+// Run works until the context ends.
+func (k *Keeper) Run(ctx context.Context) error {
 	defer k.probes.close()
-	defer unwind.Wait(&wg)
-	wg.Go(func() { k.publish(ctx) })
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-k.podsChanged:
-		}
-		k.mu.Lock()
-		k.pods = nil
-		k.mu.Unlock()
-		k.refresh(func(id svc.ID) bool { return len(k.services[id].Selector) > 0 })
-	}
+	return loop.RunAll(ctx, k.loop.Run, k.publisher.loop.Run)
 }
 
-// PodsChanged says that a pod may have come, gone or been given other labels.
-func (k *Keeper) PodsChanged() { k.podsChanged.Raise() }
+// A pass is the services that one round of news touches.
+type pass struct {
+	// repick holds those whose own pods must be picked again, and resolve those that only need their endpoints joined.
+	repick, resolve map[svc.ID]struct{}
+}
 
-// Take is given the store's news.
-func (k *Keeper) Take(u svc.Update, selections []etcd.Selection) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	touched, gone := map[svc.ID]bool{}, u.Deleted
-	if u.Full {
-		k.loaded = true
-		clear(k.published)
-		for id := range k.services {
-			touched[id] = true
-			if u.Invalid[id] == nil {
-				gone = append(gone, id)
-			}
+func (k *Keeper) follow(context.Context) error {
+	if k.in.Pods.Extent() == publish.Unknown {
+		return loop.ErrWaiting
+	}
+	p := pass{repick: map[svc.ID]struct{}{}, resolve: map[svc.ID]struct{}{}}
+	// The services come first, since the selections are never older than they are.
+	change := k.stored.Next()
+	own := publish.Change[svc.ID, []svc.Endpoint]{Put: map[svc.ID][]svc.Endpoint{}, Extent: change.Extent}
+	own.Deleted = k.takeServices(change, p)
+	k.takeSelections(p)
+	k.takeLive(p)
+	k.takePods(p)
+	k.takeVerdicts(p)
+
+	if change.Put == nil {
+		change.Put = map[svc.ID]*svc.Service{}
+	}
+	maps.Copy(p.resolve, p.repick)
+	for id := range p.resolve {
+		s := k.services[id]
+		if s == nil {
+			continue
 		}
-	}
-	for _, s := range selections {
-		k.record(s)
-		touched[s.Service] = true
-	}
-	dropped := slices.Clone(gone)
-	for _, id := range gone {
-		delete(k.services, id)
-	}
-	for i := range u.Put {
-		if s := &u.Put[i]; s.Varies() {
-			delete(touched, s.ID())
-			k.services[s.ID()] = &service{Service: *s}
-			*s, _ = k.resolve(s.ID())
-		} else if len(k.services) > 0 && k.services[s.ID()] != nil {
-			delete(k.services, s.ID())
-			dropped = append(dropped, s.ID())
+		if _, repick := p.repick[id]; repick {
+			s.picked = k.pick(s)
 		}
+		change.Put[id], own.Put[id] = k.resolve(s)
+		s.restsUntil = time.Now().Add(time.Duration(len(change.Put[id].Endpoints)) * restPerEndpoint)
 	}
-	for _, id := range dropped {
-		if k.services[id] == nil {
+	k.resolved.Apply(change)
+	k.own.Apply(own)
+	return nil
+}
+
+// takeServices returns those that no longer have a selector or a check.
+func (k *Keeper) takeServices(change publish.Change[svc.ID, *svc.Service], p pass) (dropped []svc.ID) {
+	drop := func(id svc.ID) {
+		if k.services[id] != nil {
+			delete(k.services, id)
 			k.probes.set(id, nil)
+			dropped = append(dropped, id)
 		}
 	}
-	u.Put = append(u.Put, k.changed(func(id svc.ID) bool { return touched[id] })...)
-	if k.unpublished.Raise(); u.Full || len(u.Put)+len(u.Deleted)+len(u.Invalid) > 0 {
-		k.config.Push(u)
+	for _, id := range change.Deleted {
+		drop(id)
+	}
+	for id, stored := range change.Put {
+		if stored.Varies() {
+			k.services[id], p.repick[id] = &service{Service: stored}, struct{}{}
+		} else {
+			drop(id)
+		}
+	}
+	return dropped
+}
+
+func (k *Keeper) takeSelections(p pass) {
+	change := k.selections.Next()
+	for _, key := range change.Deleted {
+		delete(k.selected[key.Service], key.Node)
+		if len(k.selected[key.Service]) == 0 {
+			delete(k.selected, key.Service)
+		}
+		p.resolve[key.Service] = struct{}{}
+	}
+	for key, endpoints := range change.Put {
+		if k.selected[key.Service] == nil {
+			k.selected[key.Service] = map[subnet.NodeID][]svc.Endpoint{}
+		}
+		k.selected[key.Service][key.Node] = endpoints
+		// The node's own selections only come back to it.
+		if key.Node != k.in.ID {
+			p.resolve[key.Service] = struct{}{}
+		}
 	}
 }
 
-func (k *Keeper) record(s etcd.Selection) {
-	if k.published[s.Service] == nil {
-		k.published[s.Service] = map[subnet.NodeID][]svc.Endpoint{}
-	}
-	byNode := k.published[s.Service]
-	if byNode[s.Node] = s.Endpoints; len(s.Endpoints) == 0 {
-		if delete(byNode, s.Node); len(byNode) == 0 {
-			delete(k.published, s.Service)
-		}
-	}
-}
-
-// Recall starts from the services as the router last had them, for a node that boots while the
-// store is down. Its own pods are picked afresh, and it checks all others itself.
-func (k *Keeper) Recall(load func() []svc.Service) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.loaded || k.live != nil {
+func (k *Keeper) takeLive(p pass) {
+	change := k.live.Next()
+	known := change.Extent != publish.Unknown
+	if change.Empty() && known == k.view.liveKnown {
 		return
 	}
-	k.live = map[subnet.NodeID]bool{}
-	for _, s := range load() {
-		if !s.Varies() {
-			continue
+	nodes := slices.AppendSeq(change.Deleted, maps.Keys(change.Put))
+	for id, byNode := range k.selected {
+		if known != k.view.liveKnown || slices.ContainsFunc(nodes, func(n subnet.NodeID) bool { return byNode[n] != nil }) {
+			p.resolve[id] = struct{}{}
 		}
-		kept, others := &service{Service: s, current: s.Endpoints}, etcd.Selection{Service: s.ID()}
-		kept.Endpoints = nil
-		for _, e := range s.Endpoints {
-			if e.Failure != "" {
-				e.State, e.Failure = svc.Ready, ""
-			}
-			if e.Pod == "" {
-				kept.Endpoints = append(kept.Endpoints, e)
-			} else if e.Node != k.config.Node {
-				others.Endpoints = append(others.Endpoints, e)
-			}
-		}
-		k.services[s.ID()] = kept
-		k.record(others)
 	}
-	k.pushChanged(func(svc.ID) bool { return true })
+	k.view.liveKnown = known
 }
 
-// SetLive is told whose daemons are connected.
-func (k *Keeper) SetLive(live map[subnet.NodeID]bool, full bool) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if full {
-		k.live = map[subnet.NodeID]bool{}
+func (k *Keeper) takePods(p pass) {
+	change, before := k.podChanges.Next(), k.view
+	self := k.in.Self.Last()
+	k.view.node, k.view.zone, k.view.podsKnown = self.Name, self.Zone, change.Extent == publish.Complete
+	if change.Empty() && k.view == before {
+		return
 	}
-	maps.Copy(k.live, live)
-	maps.DeleteFunc(k.live, func(_ subnet.NodeID, connected bool) bool { return !connected })
-	k.pushChanged(func(id svc.ID) bool {
-		for node := range k.published[id] {
-			if _, mentioned := live[node]; mentioned {
-				return true
-			}
-		}
-		return full
-	})
-}
-
-// Current returns the endpoints that this node has for each service with a selector or a check.
-func (k *Keeper) Current() map[svc.ID][]svc.Endpoint {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	all := map[svc.ID][]svc.Endpoint{}
+	// A service is touched by a pod that it picked, or that it picks now.
+	var versions []pods.Record
+	for _, veth := range slices.AppendSeq(change.Deleted, maps.Keys(change.Put)) {
+		versions = append(versions, k.pods[veth], change.Put[veth])
+		delete(k.pods, veth)
+	}
+	maps.Copy(k.pods, change.Put)
+	k.noteSeen()
 	for id, s := range k.services {
-		all[id] = s.current
+		if k.view != before || slices.ContainsFunc(versions, s.picks) {
+			p.repick[id] = struct{}{}
+		}
 	}
-	return all
 }
 
-func (k *Keeper) refresh(affected func(svc.ID) bool) {
+func (k *Keeper) takeVerdicts(p pass) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.pushChanged(affected)
-}
-
-func (k *Keeper) pushChanged(affected func(svc.ID) bool) {
-	if put := k.changed(affected); len(put) > 0 {
-		k.config.Push(svc.Update{Put: put})
-		k.unpublished.Raise()
-	}
-}
-
-// changed resolves some services, and returns those whose endpoints are now different.
-func (k *Keeper) changed(affected func(svc.ID) bool) (put []svc.Service) {
-	for id := range k.services {
-		if !affected(id) {
+	for id := range k.judged {
+		if s := k.services[id]; s != nil && time.Until(s.restsUntil) > 0 {
+			k.loop.WakeIn(time.Until(s.restsUntil))
 			continue
 		}
-		if s, differs := k.resolve(id); differs {
-			put = append(put, s)
+		delete(k.judged, id)
+		p.resolve[id] = struct{}{}
+	}
+}
+
+func (k *Keeper) noteSeen() {
+	if k.view.podsKnown {
+		clear(k.seen)
+		return
+	}
+	for _, pod := range k.pods {
+		for _, addr := range pod.Addrs {
+			k.seen[addr] = struct{}{}
 		}
 	}
-	return put
 }

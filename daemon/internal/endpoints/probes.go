@@ -42,15 +42,16 @@ type probes struct {
 	log *slog.Logger
 	// changed is called, with no lock held, after a verdict in a service has changed.
 	changed func(svc.ID)
+	// try asks one question, within the context's time.
+	try     func(context.Context, question) error
 	running sync.WaitGroup
 
-	mu sync.Mutex
-	// all is nil once closed.
+	mu  sync.Mutex
 	all map[svc.ID]map[subject]*probe
 }
 
 func newProbes(log *slog.Logger, changed func(svc.ID)) *probes {
-	return &probes{log: log, changed: changed, all: map[svc.ID]map[subject]*probe{}}
+	return &probes{log: log, changed: changed, try: try, all: map[svc.ID]map[subject]*probe{}}
 }
 
 // verdict returns why an endpoint is out, or "".
@@ -67,9 +68,6 @@ func (p *probes) verdict(id svc.ID, who subject) (failure string, answered bool)
 func (p *probes) set(id svc.ID, wanted map[subject]question) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.all == nil {
-		return
-	}
 	old, now := p.all[id], map[subject]*probe{}
 	for who, probe := range old {
 		if wanted[who] == probe.question {
@@ -90,7 +88,8 @@ func (p *probes) set(id svc.ID, wanted map[subject]question) {
 		now[who] = fresh
 		p.running.Go(func() { p.run(ctx, id, fresh) })
 	}
-	if p.all[id] = now; len(now) == 0 {
+	p.all[id] = now
+	if len(now) == 0 {
 		delete(p.all, id)
 	}
 }
@@ -102,7 +101,6 @@ func (p *probes) close() {
 			probe.stop()
 		}
 	}
-	p.all = nil
 	p.mu.Unlock()
 	p.running.Wait()
 }
@@ -111,11 +109,12 @@ func (p *probes) run(ctx context.Context, id svc.ID, probe *probe) {
 	ticker := time.NewTicker(probe.check.Interval())
 	defer ticker.Stop()
 	for failures := 0; ; {
-		err := probe.ask(ctx)
+		err := p.ask(ctx, probe.question)
 		if ctx.Err() != nil {
 			return
 		}
-		if failures++; err == nil {
+		failures++
+		if err == nil {
 			failures = 0
 		}
 		if (failures == 0 || failures >= probe.check.Limit()) && p.settle(id, probe, err) {
@@ -147,10 +146,10 @@ func (p *probes) settle(id svc.ID, probe *probe, err error) bool {
 	return true
 }
 
-func (q question) ask(ctx context.Context) error {
+func (p *probes) ask(ctx context.Context, q question) error {
 	ctx, cancel := context.WithTimeout(ctx, q.check.Interval())
 	defer cancel()
-	err := q.try(ctx)
+	err := p.try(ctx, q)
 	switch errno, _ := errors.AsType[syscall.Errno](err); {
 	case err == nil || q.presence && errno == syscall.ECONNREFUSED:
 		return nil
@@ -165,7 +164,7 @@ func (q question) ask(ctx context.Context) error {
 	return err
 }
 
-func (q question) try(ctx context.Context) error {
+func try(ctx context.Context, q question) error {
 	if q.check.Path == "" {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", q.at.String())
 		if err == nil {

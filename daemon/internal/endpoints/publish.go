@@ -2,46 +2,62 @@ package endpoints
 
 import (
 	"context"
+	"maps"
 	"reflect"
-	"time"
+	"slices"
 
+	"twill/daemon/internal/source"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
+	"twill/svc"
 	"twill/svc/etcd"
 )
 
-const publishRetry = time.Second
-
-// publish keeps the store's copy of the node's selections equal to the node's.
-func (k *Keeper) publish(ctx context.Context) {
-	for retry := (<-chan time.Time)(nil); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-k.unpublished:
-		case <-retry:
-		}
-		err := k.config.Publish(ctx, k.differences())
-		if k.config.Report(err); err != nil {
-			retry = time.After(publishRetry)
-		}
-	}
+// A publisher keeps the store's copy of the node's selections equal to the node's.
+type publisher struct {
+	in     Inputs
+	loop   *loop.Loop
+	own    *publish.Cursor[svc.ID, []svc.Endpoint]
+	stored *publish.Cursor[source.SelectionKey, []svc.Endpoint]
+	// suspects holds the services in which the two may differ.
+	suspects map[svc.ID]struct{}
 }
 
-func (k *Keeper) differences() (selections []etcd.Selection) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if !k.loaded {
-		return nil
+func newPublisher(env *loop.Env, in Inputs, own *publish.Map[svc.ID, []svc.Endpoint]) *publisher {
+	p := &publisher{in: in, own: own.Follow(), stored: in.Selections.Follow(), suspects: map[svc.ID]struct{}{}}
+	p.loop = env.New(loop.Options{
+		Name:   "selections",
+		Part:   env.Health.Warning("endpoints"),
+		Inputs: []publish.Source{own, in.Selections},
+		Sync:   p.publish,
+	})
+	return p
+}
+
+func (p *publisher) publish(ctx context.Context) error {
+	own, stored := p.own.Next(), p.stored.Next()
+	for _, id := range slices.AppendSeq(own.Deleted, maps.Keys(own.Put)) {
+		p.suspects[id] = struct{}{}
 	}
-	self := k.config.ID
-	for id, s := range k.services {
-		if !reflect.DeepEqual(s.own, k.published[id][self]) {
-			selections = append(selections, etcd.Selection{Node: self, Service: id, Endpoints: s.own})
+	for _, key := range slices.AppendSeq(stored.Deleted, maps.Keys(stored.Put)) {
+		if key.Node == p.in.ID {
+			p.suspects[key.Service] = struct{}{}
 		}
 	}
-	for id, byNode := range k.published {
-		if k.services[id] == nil && byNode[self] != nil {
-			selections = append(selections, etcd.Selection{Node: self, Service: id})
+	if own.Extent != publish.Complete || stored.Extent != publish.Complete {
+		return loop.ErrWaiting
+	}
+	var differing []etcd.Selection
+	for id := range p.suspects {
+		want, _ := p.own.Get(id)
+		have, _ := p.stored.Get(source.SelectionKey{Service: id, Node: p.in.ID})
+		if !reflect.DeepEqual(want, have) {
+			differing = append(differing, etcd.Selection{Node: p.in.ID, Service: id, Endpoints: want})
 		}
 	}
-	return selections
+	if err := p.in.Publish(ctx, differing); err != nil {
+		return err
+	}
+	p.suspects = map[svc.ID]struct{}{}
+	return nil
 }

@@ -4,21 +4,20 @@ import (
 	"cmp"
 	"maps"
 	"net/netip"
-	"reflect"
 	"slices"
 
 	"twill/internal/node/pods"
 	"twill/svc"
 )
 
-// resolve returns a service with all its endpoints, and whether they differ from the last time. It
-// starts and stops the probes that they need.
-func (k *Keeper) resolve(id svc.ID) (resolved svc.Service, differs bool) {
-	s, wanted := k.services[id], map[subject]question{}
+// resolve returns a service with all its endpoints, and those of them that are the node's own pods. It starts and
+// stops the probes that they need.
+func (k *Keeper) resolve(s *service) (resolved *svc.Service, own []svc.Endpoint) {
+	id, wanted := s.ID(), map[subject]question{}
 	// judge gives an endpoint the state that its probe finds. Until that has an answer, it stays as it is.
 	judge := func(e svc.Endpoint) svc.Endpoint {
-		who, q := subject{e.Addr, e.Pod}, questionFor(&s.Service, &e)
-		wanted[who] = q
+		who := subject{e.Addr, e.Pod}
+		wanted[who] = questionFor(s.Service, &e)
 		switch failure, answered := k.probes.verdict(id, who); {
 		case !answered:
 		case failure != "":
@@ -35,55 +34,74 @@ func (k *Keeper) resolve(id svc.ID) (resolved svc.Service, differs bool) {
 		}
 		all = append(all, e)
 	}
-	if s.own = k.pick(&s.Service); s.Check != nil {
-		for i, e := range s.own {
-			s.own[i] = judge(k.presume(id, e))
+	for _, e := range s.picked {
+		if s.Check != nil {
+			e = judge(k.presume(id, e))
 		}
+		own = append(own, e)
 	}
-	all = append(all, s.own...)
-	for _, node := range slices.Sorted(maps.Keys(k.published[id])) {
-		if node == k.config.ID || len(s.Selector) == 0 {
+	all = append(all, own...)
+	for _, node := range slices.Sorted(maps.Keys(k.selected[id])) {
+		if node == k.in.ID || len(s.Selector) == 0 {
 			continue
 		}
-		for _, e := range k.published[id][node] {
-			if k.live != nil && !k.live[node] {
+		_, connected := k.in.Live.Get(node)
+		for _, e := range k.selected[id][node] {
+			if k.view.liveKnown && !connected {
 				e = judge(e)
 			}
 			all = append(all, e)
 		}
 	}
 	k.probes.set(id, wanted)
-	resolved = s.Service
+	resolved = new(*s.Service)
 	resolved.Endpoints = all[:min(len(all), svc.MaxEndpoints)]
-	differs, s.current = !reflect.DeepEqual(s.current, resolved.Endpoints), resolved.Endpoints
-	return resolved, differs
+	return resolved, own
 }
 
-// pick returns the node's pods that a service selects.
-func (k *Keeper) pick(s *svc.Service) (own []svc.Endpoint) {
+func (s *service) picks(pod pods.Record) bool {
+	return len(s.Selector) > 0 && len(pod.Addrs) > 0 && s.Selector.Matches(pod.Title(), pod.Labels)
+}
+
+// pick returns the node's pods that a service selects, oldest first.
+func (k *Keeper) pick(s *service) (picked []svc.Endpoint) {
 	if len(s.Selector) == 0 {
 		return nil
 	}
-	if k.pods == nil {
-		running, _ := pods.Running(k.config.Paths) // The router reports the records that cannot be read.
-		k.pods = append([]pods.Record{}, running...)
-	}
+	var records []pods.Record
 	for _, pod := range k.pods {
-		if !s.Selector.Matches(pod.Title(), pod.Labels) {
-			continue
-		}
-		for _, addr := range pod.Addrs {
-			own = append(own, svc.Endpoint{Addr: addr, Pod: pod.Title(), Node: k.config.Node, Zone: k.config.Zone})
+		if s.picks(pod) {
+			records = append(records, pod)
 		}
 	}
-	return own
+	slices.SortFunc(records, func(a, b pods.Record) int {
+		return cmp.Or(a.Created.Compare(b.Created), a.Addrs[0].Compare(b.Addrs[0]))
+	})
+	for _, pod := range records {
+		for _, addr := range pod.Addrs {
+			picked = append(picked, svc.Endpoint{Addr: addr, Pod: pod.Title(), Node: k.view.node, Zone: k.view.zone})
+		}
+	}
+	if !k.view.podsKnown {
+		picked = append(picked, k.unaccounted(s)...)
+	}
+	return picked
+}
+
+// unaccounted returns the pods that an earlier daemon published and that may be among those whose records cannot
+// be read. A pod that this one has seen does not count, so its end is followed as usual.
+func (k *Keeper) unaccounted(s *service) []svc.Endpoint {
+	return slices.DeleteFunc(slices.Clone(k.selected[s.ID()][k.in.ID]), func(e svc.Endpoint) bool {
+		_, seen := k.seen[e.Addr]
+		return seen
+	})
 }
 
 // presume gives one of the node's pods its state before the first check: out if it is new, and
 // otherwise as published, so that neither a restart nor adding a check takes out a pod that serves.
 func (k *Keeper) presume(id svc.ID, e svc.Endpoint) svc.Endpoint {
 	e.State, e.Failure = svc.Unready, "not checked yet"
-	for _, old := range k.published[id][k.config.ID] {
+	for _, old := range k.selected[id][k.in.ID] {
 		if old.Addr == e.Addr && old.Pod == e.Pod {
 			e.State, e.Failure = old.State, old.Failure
 		}
@@ -93,7 +111,8 @@ func (k *Keeper) presume(id svc.ID, e svc.Endpoint) svc.Endpoint {
 
 // questionFor returns the service's check or, without one, the question whether the pod is there at all.
 func questionFor(s *svc.Service, e *svc.Endpoint) question {
-	q := question{at: netip.AddrPortFrom(e.Addr, cmp.Or(s.CheckPort(e), s.Ports[0].TargetPort, s.Ports[0].Port)), presence: s.Check == nil}
+	port := cmp.Or(s.CheckPort(e), s.Ports[0].TargetPort, s.Ports[0].Port)
+	q := question{at: netip.AddrPortFrom(e.Addr, port), presence: s.Check == nil}
 	if s.Check != nil {
 		q.check = *s.Check
 	}

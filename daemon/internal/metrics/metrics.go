@@ -11,69 +11,95 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"twill/internal/reconcile/repair"
+	"twill/internal/reconcile/loop"
 )
 
 // Metrics is one daemon's. It is safe for concurrent use.
 type Metrics struct {
-	Peers, Services Loop
-
-	registry *prometheus.Registry
-	repairs  *prometheus.CounterVec
+	registry     *prometheus.Registry
+	took, delay  *prometheus.HistogramVec
+	failed       *prometheus.CounterVec
+	passes, busy *prometheus.CounterVec
 }
 
-// A Loop measures one of those that program the kernel.
-type Loop struct {
-	full, partial, delay prometheus.Observer
-	errors               prometheus.Counter
-}
-
-// New returns metrics that call look at each scrape, for what is not counted as it happens.
-func New(look func() Snapshot) *Metrics {
-	m := &Metrics{registry: prometheus.NewRegistry()}
-	m.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), newCollector(look))
-	with, seconds := promauto.With(m.registry), prometheus.ExponentialBuckets(0.00025, 4, 10)
-	took := with.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "twill_sync_duration_seconds", Help: "Time of one pass that programs the kernel: a full comparison, or a partial change.", Buckets: seconds,
-	}, []string{"loop", "kind"})
-	delay := with.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "twill_programming_delay_seconds", Help: "Time from this node hearing of a change until the kernel has it.", Buckets: seconds,
-	}, []string{"loop"})
-	failed := with.NewCounterVec(prometheus.CounterOpts{Name: "twill_sync_errors_total", Help: "Passes that failed."}, []string{"loop"})
-	for name, l := range map[string]*Loop{"peers": &m.Peers, "services": &m.Services} {
-		*l = Loop{took.WithLabelValues(name, "full"), took.WithLabelValues(name, "partial"), delay.WithLabelValues(name), failed.WithLabelValues(name)}
+// New returns metrics of the process, and of no loop yet.
+func New() *Metrics {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	histogram := func(name, help string, labels ...string) *prometheus.HistogramVec {
+		options := prometheus.HistogramOpts{Name: name, Help: help, Buckets: prometheus.ExponentialBuckets(0.00025, 4, 10)}
+		return promauto.With(registry).NewHistogramVec(options, labels)
 	}
-	m.repairs = with.NewCounterVec(prometheus.CounterOpts{Name: "twill_repairs_total", Help: "Things of twill's that something else changed, and twill put right."}, []string{"kind"})
-	for _, kind := range repair.Kinds() {
-		m.repairs.WithLabelValues(string(kind))
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return promauto.With(registry).NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 	}
-	return m
+	return &Metrics{
+		registry: registry,
+		took: histogram("twill_sync_duration_seconds",
+			"Time of one pass that programs the kernel: a full comparison, or a partial change.", "loop", "kind"),
+		delay:  histogram("twill_programming_delay_seconds", "Time from this node hearing of a change until the kernel has it.", "loop"),
+		failed: counter("twill_sync_errors_total", "Passes that failed.", "loop"),
+		passes: counter("twill_loop_passes_total", "Passes of each of the daemon's loops.", "loop", "result"),
+		busy:   counter("twill_loop_busy_seconds_total", "Time that each loop has spent in its passes.", "loop"),
+	}
 }
+
+// Describe has look called at each scrape, for what is not counted as it happens.
+func (m *Metrics) Describe(look func() Snapshot) { m.registry.MustRegister(newCollector(look)) }
 
 // Handler serves the metrics. A scrape reads the kernel, so few may run at once.
 func (m *Metrics) Handler() http.Handler {
 	return promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4, ErrorHandling: promhttp.ContinueOnError})
 }
 
-// Repaired counts a repair.
-func (m *Metrics) Repaired(kind repair.Kind) { m.repairs.WithLabelValues(string(kind)).Inc() }
+// Meter returns that of a loop. The two loops that follow the cluster into the kernel have histograms too.
+func (m *Metrics) Meter(name string) loop.Meter {
+	counts := counters{
+		succeeded: m.passes.WithLabelValues(name, "success"),
+		failed:    m.passes.WithLabelValues(name, "failure"),
+		busy:      m.busy.WithLabelValues(name),
+	}
+	if name != "peers" && name != "services" {
+		return counts
+	}
+	return histograms{
+		counters: counts,
+		full:     m.took.WithLabelValues(name, "full"),
+		partial:  m.took.WithLabelValues(name, "partial"),
+		delay:    m.delay.WithLabelValues(name),
+		errors:   m.failed.WithLabelValues(name),
+	}
+}
 
-// Time runs and measures one pass.
-func (l Loop) Time(full bool, pass func() error) error {
-	start, took := time.Now(), l.partial
+type counters struct{ succeeded, failed, busy prometheus.Counter }
+
+func (c counters) Passed(_ bool, took time.Duration, err error) {
+	c.busy.Add(took.Seconds())
+	if err != nil {
+		c.failed.Inc()
+	} else {
+		c.succeeded.Inc()
+	}
+}
+
+func (counters) Applied(time.Duration) {}
+
+type histograms struct {
+	counters
+	full, partial, delay prometheus.Observer
+	errors               prometheus.Counter
+}
+
+func (h histograms) Passed(full bool, took time.Duration, err error) {
+	h.counters.Passed(full, took, err)
 	if full {
-		took = l.full
+		h.full.Observe(took.Seconds())
+	} else {
+		h.partial.Observe(took.Seconds())
 	}
-	err := pass()
-	if took.Observe(time.Since(start).Seconds()); err != nil {
-		l.errors.Inc()
+	if err != nil {
+		h.errors.Inc()
 	}
-	return err
 }
 
-// Programmed notes that the kernel has a change that was heard of at some time. The zero Time is none.
-func (l Loop) Programmed(heard time.Time) {
-	if !heard.IsZero() {
-		l.delay.Observe(time.Since(heard).Seconds())
-	}
-}
+func (h histograms) Applied(delay time.Duration) { h.delay.Observe(delay.Seconds()) }

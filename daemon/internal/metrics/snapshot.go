@@ -12,6 +12,7 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/netfilter/firewall"
 	"twill/internal/node/localapi"
+	"twill/internal/reconcile/repair"
 	"twill/svc"
 )
 
@@ -37,6 +38,7 @@ type Snapshot struct {
 	Owners  map[svc.Frontend]svc.ID
 	// CountsBytes says that Traffic has more than connections.
 	CountsBytes bool
+	Repairs     map[repair.Kind]uint64
 	Paused      bool
 	StoreUp     bool
 }
@@ -76,7 +78,12 @@ func emitterOf(metrics chan<- prometheus.Metric, kind prometheus.ValueType) emit
 	}
 }
 
-func one(is bool) float64 { return map[bool]float64{true: 1}[is] }
+func one(is bool) float64 {
+	if is {
+		return 1
+	}
+	return 0
+}
 
 func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 	c.mu.Lock()
@@ -98,6 +105,9 @@ func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 	for family, a := range s.Addresses {
 		gauge("pod_addresses", "Addresses that the node's subnet has for pods.", a.Size, "family", family)
 		gauge("pod_addresses_free", "Those of them that are not reserved.", a.Size-a.Used, "family", family)
+	}
+	for _, kind := range repair.Kinds() {
+		counter("repairs_total", "Things of twill's that something else changed, and twill put right.", float64(s.Repairs[kind]), "kind", string(kind))
 	}
 	for reason, count := range s.Drops {
 		counter("tunnel_drops_total", "Packets that the tunnel dropped.", float64(count), "reason", reason)

@@ -19,7 +19,8 @@ func TestSeriesAreBoundedAndLoseNoCount(t *testing.T) {
 		s.Traffic[f], s.Owners[f] = firewall.Traffic{Connections: 2}, svc.ID(fmt.Sprint(i))
 		s.Peers = append(s.Peers, localapi.Peer{Node: fmt.Sprint(i), Subnet: netip.PrefixFrom(addr, 24), State: localapi.Reachable})
 	}
-	m := New(func() Snapshot { return s })
+	m := New()
+	m.Describe(func() Snapshot { return s })
 	for scrape := range 2 {
 		families, err := m.registry.Gather()
 		if err != nil {

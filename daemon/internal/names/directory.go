@@ -1,46 +1,28 @@
-// Package names answers the DNS queries of a node and its pods: for services by itself, and for
-// all else by asking the node's resolvers.
 package names
 
 import (
 	"net/netip"
 	"strings"
-	"sync"
 
 	"github.com/miekg/dns"
 
+	"twill/internal/reconcile/publish"
 	"twill/svc"
 )
 
 // ttl is short, in seconds, so that a service that is made anew is soon found.
 const ttl = 5
 
-// A Directory is the services' addresses by name. It is safe for concurrent use.
-type Directory struct {
+// A directory is the services' addresses by name.
+type directory struct {
 	// zone has a final dot.
-	zone string
-
-	mu    sync.RWMutex
-	addrs map[svc.ID][]netip.Addr
-}
-
-// NewDirectory returns the empty directory of a cluster domain.
-func NewDirectory(domain string) *Directory {
-	return &Directory{zone: domain + ".", addrs: map[svc.ID][]netip.Addr{}}
-}
-
-// Set gives a service its addresses. One that has gone has none.
-func (d *Directory) Set(id svc.ID, addrs []netip.Addr) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.addrs[id] = addrs; len(addrs) == 0 {
-		delete(d.addrs, id)
-	}
+	zone     string
+	services *publish.Map[svc.ID, *svc.Service]
 }
 
 // lookup reads NAME, NAME.DOMAIN and NAME.NAMESPACE.DOMAIN. A bare NAME.NAMESPACE is left to the
 // client's search list, or a service could hide any domain.
-func (d *Directory) lookup(name string) (addrs []netip.Addr, inZone bool) {
+func (d directory) lookup(name string) (addrs []netip.Addr, inZone bool) {
 	name = strings.ToLower(name)
 	own, inZone := strings.CutSuffix(name, "."+d.zone)
 	service, namespace, _ := strings.Cut(own, ".")
@@ -48,16 +30,14 @@ func (d *Directory) lookup(name string) (addrs []netip.Addr, inZone bool) {
 	if namespace != "" {
 		id = svc.ID(namespace + "/" + service)
 	}
-	d.mu.RLock()
-	defer d.mu.RUnlock()
-	if (inZone || namespace == "") && !strings.Contains(own, "/") {
-		addrs = d.addrs[id]
+	if s, exists := d.services.Get(id); exists && (inZone || namespace == "") && !strings.Contains(own, "/") {
+		addrs = s.ClusterIPs
 	}
 	return addrs, inZone || name == d.zone
 }
 
 // answer returns nil for a question that is not about the cluster.
-func (d *Directory) answer(query *dns.Msg) *dns.Msg {
+func (d directory) answer(query *dns.Msg) *dns.Msg {
 	q := query.Question[0]
 	addrs, inZone := d.lookup(q.Name)
 	if len(addrs) == 0 && !inZone {

@@ -25,32 +25,22 @@ const (
 	mostPending = 256
 )
 
-// Config is what a server is made from.
-type Config struct {
-	Directory *Directory
-	// Addrs is where it listens.
-	Addrs []netip.Addr
-	// Local reports whether an address is the node's or one of its pods'.
-	Local func(netip.Addr) bool
-	// ResolvConf names the node's resolvers. It is read for each query, so a change counts at once.
-	ResolvConf string
-}
-
-// A Server has its sockets open. Queries wait in them until Serve.
-type Server struct {
-	Config
+// A server has its sockets open. Queries wait in them until serve.
+type server struct {
+	in      Inputs
+	addrs   []netip.Addr
 	servers []*dns.Server
 	sockets []io.Closer
 	pending chan struct{}
 }
 
-// Listen opens the sockets. They outlast the bridge, should that be deleted and made again.
-func Listen(ctx context.Context, c Config) (*Server, error) {
-	s := &Server{Config: c, pending: make(chan struct{}, mostPending)}
+// listen opens the sockets. They outlast the bridge, should that be deleted and made again.
+func listen(ctx context.Context, in Inputs, addrs []netip.Addr) (*server, error) {
+	s := &server{in: in, addrs: addrs, pending: make(chan struct{}, mostPending)}
 	freely := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) (err error) {
 		return errors.Join(c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) }), err)
 	}}
-	for _, addr := range c.Addrs {
+	for _, addr := range addrs {
 		at := netip.AddrPortFrom(addr, port).String()
 		udp, err := freely.ListenPacket(ctx, "udp", at)
 		var tcp net.Listener
@@ -59,7 +49,7 @@ func Listen(ctx context.Context, c Config) (*Server, error) {
 			tcp, err = freely.Listen(ctx, "tcp", at)
 		}
 		if err != nil {
-			s.Close()
+			s.close()
 			return nil, fmt.Errorf("pods cannot resolve services: %w; keep the node's own DNS server off %s, or pass --dns=false", err, addr)
 		}
 		s.sockets = append(s.sockets, tcp)
@@ -69,15 +59,14 @@ func Listen(ctx context.Context, c Config) (*Server, error) {
 	return s, nil
 }
 
-// Close closes the sockets.
-func (s *Server) Close() {
+func (s *server) close() {
 	for _, socket := range s.sockets {
 		_ = socket.Close() // Only a second close fails.
 	}
 }
 
-// Serve answers until the context ends.
-func (s *Server) Serve(ctx context.Context) {
+// serve answers until the context ends.
+func (s *server) serve(ctx context.Context) {
 	var wg sync.WaitGroup
 	for _, server := range s.servers {
 		server.NotifyStartedFunc = func() {
@@ -92,12 +81,13 @@ func (s *Server) Serve(ctx context.Context) {
 }
 
 // ServeDNS answers one query, which the library has checked to hold one question.
-func (s *Server) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
+func (s *server) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 	var reply *dns.Msg
 	client, _ := netip.ParseAddrPort(w.RemoteAddr().String())
-	if !s.Local(client.Addr().Unmap()) || len(query.Question) != 1 {
+	services := directory{zone: s.in.Node.Last().Network.Domain + ".", services: s.in.Services}
+	if !s.in.IsLocal(client.Addr().Unmap()) || len(query.Question) != 1 {
 		reply = new(dns.Msg).SetRcode(query, dns.RcodeRefused)
-	} else if reply = s.Directory.answer(query); reply == nil {
+	} else if reply = services.answer(query); reply == nil {
 		reply = s.forward(query, w.RemoteAddr().Network())
 	}
 	reply.Compress = true
@@ -105,7 +95,7 @@ func (s *Server) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 }
 
 // forward uses the client's own protocol, so that it sees a truncated answer and asks again by TCP.
-func (s *Server) forward(query *dns.Msg, protocol string) *dns.Msg {
+func (s *server) forward(query *dns.Msg, protocol string) *dns.Msg {
 	reply := new(dns.Msg).SetRcode(query, dns.RcodeServerFailure)
 	select {
 	case s.pending <- struct{}{}:
@@ -127,24 +117,24 @@ func (s *Server) forward(query *dns.Msg, protocol string) *dns.Msg {
 }
 
 // resolvers leaves out this server, which the node may have been told to use.
-func (s *Server) resolvers() (addrs []netip.Addr) {
-	config, err := dns.ClientConfigFromFile(s.ResolvConf)
+func (s *server) resolvers() (addrs []netip.Addr) {
+	config, err := dns.ClientConfigFromFile(s.in.ResolvConf)
 	if err != nil {
 		return nil
 	}
 	for _, text := range config.Servers {
-		if addr, err := netip.ParseAddr(text); err == nil && !slices.Contains(s.Addrs, addr) {
+		if addr, err := netip.ParseAddr(text); err == nil && !slices.Contains(s.addrs, addr) {
 			addrs = append(addrs, addr)
 		}
 	}
 	return addrs
 }
 
-// Search returns the domains that a pod should try: the cluster's, and then the node's.
-func Search(domain, resolvConf string) []string {
-	search := []string{domain}
+// search returns the domains that a pod should try: the cluster's, and then the node's.
+func search(domain, resolvConf string) []string {
+	domains := []string{domain}
 	if config, err := dns.ClientConfigFromFile(resolvConf); err == nil {
-		search = append(search, slices.DeleteFunc(config.Search, func(d string) bool { return d == domain || d == "." })...)
+		domains = append(domains, slices.DeleteFunc(config.Search, func(d string) bool { return d == domain || d == "." })...)
 	}
-	return search
+	return domains
 }

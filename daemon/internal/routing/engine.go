@@ -2,17 +2,12 @@ package routing
 
 import (
 	"bytes"
-	"cmp"
-	"errors"
 	"fmt"
+	"net/netip"
 
-	"twill/internal/netfilter/firewall"
 	"twill/internal/netfilter/foreign"
-	"twill/internal/node/layout"
-	"twill/internal/node/statefile"
+	"twill/internal/node/state"
 	"twill/svc/ipvs"
-	"twill/svc/nft"
-	"twill/svc/userspace"
 )
 
 // EngineName is a value of --services.
@@ -40,45 +35,19 @@ func (n *EngineName) UnmarshalText(text []byte) error {
 	return fmt.Errorf("use one of %s, %s, %s, %s, %s", Auto, IPVS, NFTables, Userspace, Off)
 }
 
-func (r *Router) startEngine() (err error) {
-	c, why := r.config, cmp.Or(r.config.Why, "it was asked for")
-	if r.engineName = c.Engine; c.Engine == Auto {
-		r.engineName, why = chooseEngine(c)
-	}
-	switch r.engineName {
-	case IPVS:
-		r.engine, err = ipvs.New(r.firewall, ipvs.Config{
-			StateDir: c.Paths.StateDir, Subnets: c.Firewall.Subnets, Marks: c.Firewall.Marks, DrainTimeout: c.DrainTimeout,
-		})
-	case Userspace:
-		r.engine = userspace.New(r.firewall, userspace.Config{
-			Subnets: c.Firewall.Subnets, DrainTimeout: c.DrainTimeout, Inside: r.IsLocal,
-		})
-	case NFTables:
-		r.engine = nft.New(r.firewall)
-	default:
-		// Host ports are the firewall's own, and all else that it does is still needed.
-		r.engine, r.loaded = nft.Bare(r.firewall), true
-	}
-	if r.engineReason = why; err == nil {
-		c.Log.Info("service engine chosen", "engine", r.engineName, "because", why)
-	}
-	return err
-}
-
 // chooseEngine keeps the path that the node's open connections take, and otherwise prefers IPVS.
-func chooseEngine(c Config) (name EngineName, why string) {
-	switch had := EngineName(c.Found.Engine); {
+func chooseEngine(found foreign.Findings, inherited EngineName, networks []netip.Prefix) (name EngineName, why string) {
+	switch had := EngineName(found.Engine); {
 	case had == NFTables || had == IPVS:
 		return had, "this node already uses it"
-	case c.Inherited != "":
-		return c.Inherited, "kube-proxy's traffic took the same path"
-	case c.Found.Policy != "":
-		return NFTables, "traffic through IPVS would miss the forward rules of " + c.Found.Policy
+	case inherited != "":
+		return inherited, "kube-proxy's traffic took the same path"
+	case found.Policy != "":
+		return NFTables, "traffic through IPVS would miss the forward rules of " + found.Policy
 	case ipvs.ReusesPortsBadly():
 		return NFTables, "before Linux 5.9, IPVS mishandles clients that reuse a port"
 	}
-	if chain := foreign.InputDropped(c.Firewall.Networks); chain != "" {
+	if chain := foreign.InputDropped(networks); chain != "" {
 		return NFTables, chain + " would drop what goes through IPVS"
 	}
 	if err := ipvs.Probe(); err != nil {
@@ -87,15 +56,12 @@ func chooseEngine(c Config) (name EngineName, why string) {
 	return IPVS, "the kernel has it"
 }
 
-// removeOtherEngines runs once the engine in use is ready. Other engines' tables are gone by then.
-func (r *Router) removeOtherEngines() error {
-	if r.settled || r.engineName == IPVS {
-		return nil
+// succeeding returns the engine whose traffic takes the path that kube-proxy's does, and whether
+// kube-proxy serves node ports on 127.0.0.1.
+func succeeding(mode foreign.ProxyMode) (engine EngineName, loopback bool) {
+	if mode == foreign.ProxyIPVS {
+		return IPVS, false
 	}
-	return ipvs.Remove(r.config.Paths.StateDir)
-}
-
-// Remove deletes all that any router has made on the node.
-func Remove(p layout.Paths) error {
-	return errors.Join(closeLoopback(p), firewall.Remove(), ipvs.Remove(p.StateDir), statefile.Remove(savedPath(p)))
+	on, _ := state.LoopbackEverywhere.Get() // Without IPv4 it is off.
+	return NFTables, mode == foreign.ProxyIPTables && on == 1
 }

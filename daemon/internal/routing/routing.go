@@ -1,354 +1,347 @@
-// Package routing is a node's loop for services, host ports and the firewall.
+// Package routing makes the kernel follow the table of frontends. Its loop is the one owner of twill's nftables
+// tables and of the service engine.
 package routing
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"net/netip"
-	"sync"
+	"reflect"
+	"slices"
 	"sync/atomic"
 	"time"
 
-	"twill/daemon/internal/metrics"
-	"twill/internal/netfilter/firewall"
-	"twill/internal/netfilter/foreign"
+	"twill/daemon/internal/flows"
+	"twill/daemon/internal/frontends"
+	"twill/internal/linux/kernel"
 	"twill/internal/node/layout"
-	"twill/internal/reconcile/repair"
-	"twill/internal/reconcile/unwind"
-	"twill/internal/reconcile/wake"
+	"twill/internal/reconcile/health"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
 	"twill/svc"
 )
 
+// tick paces the engine's own work, and the look at rules that are being left alone.
+const tick = 250 * time.Millisecond
+
+// Inputs is what the router reads.
+type Inputs struct {
+	Plan      *publish.Value[Plan]
+	Frontends *frontends.Table
+	// Moved says that the node's links or routes may have changed.
+	Moved        publish.Source
+	Flows        *flows.Cleaner
+	IsLocal      func(netip.Addr) bool
+	Paths        layout.Paths
+	DrainTimeout time.Duration
+}
+
+// A datapath is the firewall with one engine.
+type datapath interface {
+	// Reconfigure takes a plan with the same engine and subnets. The next call is Sync.
+	Reconfigure(Plan)
+	// RulesCurrent reports whether the kernel has the rules that do not depend on any route.
+	RulesCurrent() (bool, error)
+	// Recover reads the routes of the services, of the host ports, or of both, back from the kernel.
+	Recover(services, hostPorts bool) ([]*svc.Route, error)
+	// Sync returns the frontends that it found in the kernel and removed.
+	Sync(routes []*svc.Route) (retired []svc.Frontend, _ error)
+	Update(gone, come []*svc.Route) error
+	// Tampered reports whether another program has changed the tables. Drifted does the engine's work in time, and
+	// reports whether anything else needs a Sync. Both count only repairs that may be made now.
+	Tampered() bool
+	Drifted() bool
+	Shortfall(*svc.Route) error
+	Repliers(*svc.Route) []netip.AddrPort
+	// Proxied may be called from any goroutine.
+	Proxied() []kernel.Flow
+	Close()
+}
+
+// A phase is how the kernel stands to the table.
+type phase uint8
+
 const (
-	// tick paces the engine's own work, and the end of a wait.
-	tick = 250 * time.Millisecond
-	// slowTick paces what no event announces, and may need a program to find out.
-	slowTick = 2 * time.Second
+	// closed has no datapath.
+	closed phase = iota
+	// unwritten has written nothing yet. The kernel may hold an earlier daemon's routes.
+	unwritten
+	// stale has written, and must compare before it can follow changes again.
+	stale
+	// current follows each change by itself.
+	current
 )
 
-// Config is what a router is made from.
-type Config struct {
-	Settings
-	Paths    layout.Paths
-	NodeName string
-	Firewall firewall.Config
-	Log      *slog.Logger
-	// Found is whose rules the node had when the router was made.
-	Found         foreign.Findings
-	KubeProxyRuns bool
-	// Inherited, if set, is the engine that took kube-proxy's place on this node.
-	Inherited EngineName
-	// Warn hears once of each way in which a service is not fully served.
-	Warn func(svc.ID, string)
-	// Announce hears each service's cluster IPs, and none once it has gone.
-	Announce func(svc.ID, []netip.Addr)
-	// Report hears why the kernel does not hold the routes, and nil once it does.
-	Report  func(error)
-	Metrics metrics.Loop
-	Repairs *repair.Keeper
+// A Shortfall is how the engine departs from a route.
+type Shortfall struct {
+	Owner   svc.ID
+	Problem string
 }
 
-// Settings is the part of a Config that the operator chooses.
-type Settings struct {
-	Engine EngineName
-	// Why, if set, is the reason for an engine that was not the operator's choice.
-	Why  string
-	Zone string
-	// NodePortRanges, if set, holds the only addresses of the node that serve node ports.
-	NodePortRanges []netip.Prefix
-	// NodePortLoopback serves them on 127.0.0.1 too.
-	NodePortLoopback bool
-	DrainTimeout     time.Duration
-	// ForwardRules lets pod and service traffic through foreign chains that drop by default.
-	ForwardRules bool
-}
-
-// A Router keeps the kernel following the services and the pods' host ports.
+// A Router programs masquerade and host ports at once, and the services as far as they are known.
 type Router struct {
-	config       Config
-	firewall     *firewall.Firewall
-	watch        *firewall.Watch
-	engine       svc.Engine
-	engineName   EngineName
-	engineReason string
-	endings      *endings
-	checks       *healthChecks
+	in   Inputs
+	log  *slog.Logger
+	loop *loop.Loop
+	open func(Plan) (datapath, error)
+	// failing reports a kernel that does not hold the routes, and loading holds the node back until the services are in.
+	failing, loading *health.Part
 
-	// mu guards the news that waits for the loop.
-	mu      sync.Mutex
-	updates []svc.Update
-	// heard is when the first of those came.
-	heard   time.Time
-	offline bool
-	moved   bool
-	wake    wake.Signal
-	calls   chan func()
-	stopped chan struct{}
-	// updated is when the loop last found the kernel current.
-	updated atomic.Pointer[time.Time]
-	// node is written by the loop alone.
-	node atomic.Pointer[svc.Node]
+	programmed    publish.Var[Plan]
+	summary       publish.Var[frontends.Summary]
+	healthy       publish.Var[bool]
+	shortfalls    publish.MapVar[svc.Frontend, Shortfall]
+	othersChanged publish.Signal
+	updated       atomic.Pointer[time.Time]
+	proxied       atomic.Pointer[func() []kernel.Flow]
 
 	// All below belongs to the loop.
-	table    *svc.Table
-	services map[svc.ID]*svc.Service
-	pods     map[svc.ID]*hostPortPod
-	// loaded says that services is whole, so that what it lacks may be pruned.
-	loaded bool
-	// recalled says that services has been filled from the disk.
-	recalled bool
-	// synced is when the kernel was last compared with the table, or zero if it must be.
-	synced   time.Time
-	syncTook time.Duration
-	// settled says that what other engines left has been removed.
-	settled bool
-	// evicted says that what flannel and kube-proxy left has been.
-	evicted     bool
-	bridgeIndex int
-	// owed is when the oldest update that the kernel lacks came.
-	owed    time.Time
-	failure error
-	retryAt time.Time
-	notices notices
-	saver   saver
+	phase phase
+	plan  Plan
+	path  datapath
+	// extent is that of the services at the last Sync.
+	extent publish.Extent
 }
 
-// New chooses the engine and changes nothing. The caller must call Run.
-func New(c Config) (*Router, error) {
-	c.Firewall.LoopbackAnywhere = c.NodePortLoopback
-	if c.Engine == Off {
-		c.Firewall.ServiceNetworks = nil // They are another program's to serve.
-	}
-	f, err := firewall.New(c.Firewall)
-	if err != nil {
-		return nil, err
-	}
+// New returns one that changes nothing until it is run.
+func New(env *loop.Env, in Inputs) *Router {
 	r := &Router{
-		config: c, firewall: f, wake: wake.New(), calls: make(chan func()), stopped: make(chan struct{}), moved: true,
-		table: svc.NewTable(), services: map[svc.ID]*svc.Service{}, notices: newNotices(), saver: newSaver(c.Paths),
-		endings: newEndings(c.Firewall.Networks, c.DrainTimeout, c.Log),
+		in:      in,
+		log:     env.Log,
+		failing: env.Health.Add(health.Spec{Name: "services", Blocking: true}),
+		loading: env.Health.Add(health.Spec{Name: "services", Task: "loading the services"}),
 	}
-	r.node.Store(new(svc.Node))
-	r.updated.Store(new(time.Time))
-	r.checks = newHealthChecks(&r.node)
-	if err = r.startEngine(); err == nil {
-		if r.watch, err = f.Watch(); err != nil {
-			r.engine.Close()
-		}
-	}
-	if err != nil {
-		f.Close()
-		return nil, err
-	}
-	return r, nil
+	r.loop = env.New(loop.Options{
+		Name:   "services",
+		Part:   r.failing,
+		Inputs: []publish.Source{in.Plan, in.Frontends},
+		Update: r.update,
+		Sync:   r.sync,
+		// Comparing every element holds up changes for seconds at 30,000 services.
+		Every:   5 * time.Minute,
+		Stretch: 1000,
+		Repairs: true,
+	})
+	host := &host{in: in, repairs: env.Repairs, journal: env.Health.Warning("services"), wake: r.loop.Wake, othersChanged: &r.othersChanged}
+	in.Moved.Notify(host.noteMove)
+	r.open = host.open
+	return r
 }
 
-// Engine returns the engine in use.
-func (r *Router) Engine() EngineName { return r.engineName }
+// Programmed is the plan that the kernel has been given. Until the services are listed, it replaces no kube-proxy.
+func (r *Router) Programmed() *publish.Value[Plan] { return &r.programmed.Value }
 
-// EngineReason says why it is that one.
-func (r *Router) EngineReason() string { return r.engineReason }
+// Summary is the table's, as of when the kernel last had it. It is unknown until the services are loaded.
+func (r *Router) Summary() *publish.Value[frontends.Summary] { return &r.summary.Value }
 
-// Rules returns what the node's rules depend on.
-func (r *Router) Rules() firewall.Config { return r.config.Firewall }
+// Healthy says whether the services are loaded, and the last Sync succeeded.
+func (r *Router) Healthy() *publish.Value[bool] { return &r.healthy.Value }
+
+// Shortfalls holds the routes that the engine cannot follow exactly.
+func (r *Router) Shortfalls() *publish.Map[svc.Frontend, Shortfall] { return &r.shortfalls.Map }
+
+// OthersChanged is raised when another program may have changed its own nftables rules.
+func (r *Router) OthersChanged() publish.Source { return &r.othersChanged }
+
+// FailingFor reports whether the kernel has been refusing the routes for some time.
+func (r *Router) FailingFor(d time.Duration) bool { return r.failing.FailingFor(d) }
 
 // LastUpdated returns when the kernel was last known to be current, or the zero Time.
-func (r *Router) LastUpdated() time.Time { return *r.updated.Load() }
-
-// IsLocal reports whether an address is the node's or one of its pods'.
-func (r *Router) IsLocal(addr netip.Addr) bool { return addr.IsLoopback() || r.node.Load().Has(addr) }
-
-// Saved returns the services as they were last saved.
-func (r *Router) Saved() []svc.Service { return r.saver.load(r.config.Log) }
-
-// Push hands the router news of the services.
-func (r *Router) Push(u svc.Update) {
-	r.tell(func() { r.updates, r.heard = append(r.updates, u), cmp.Or(r.heard, time.Now()) })
-}
-
-// Offline says that no services will come for now.
-func (r *Router) Offline() { r.tell(func() { r.offline = true }) }
-
-// Moved says that the node's links, addresses or routes may have changed.
-func (r *Router) Moved() { r.tell(func() { r.moved = true }) }
-
-func (r *Router) tell(note func()) {
-	r.mu.Lock()
-	note()
-	r.mu.Unlock()
-	r.wake.Raise()
-}
-
-// call runs a function in the loop.
-func (r *Router) call(ctx context.Context, f func()) error {
-	done := make(chan struct{})
-	select {
-	case r.calls <- func() { f(); close(done) }:
-		<-done
-		return nil
-	case <-r.stopped:
-		return errors.New("the daemon is starting afresh; try again")
-	case <-ctx.Done():
-		return ctx.Err()
+func (r *Router) LastUpdated() time.Time {
+	if t := r.updated.Load(); t != nil {
+		return *t
 	}
+	return time.Time{}
 }
+
+// Proxied returns the connections that the daemon itself carries.
+func (r *Router) Proxied() []kernel.Flow {
+	if list := r.proxied.Load(); list != nil {
+		return (*list)()
+	}
+	return nil
+}
+
+// Flush returns once the kernel has what the table now does.
+func (r *Router) Flush(ctx context.Context) error { return r.loop.Flush(ctx) }
 
 // Run works until the context ends, and leaves the kernel as it is.
-func (r *Router) Run(ctx context.Context) {
-	var background sync.WaitGroup
-	defer unwind.Wait(&background)
+func (r *Router) Run(ctx context.Context) error {
 	defer r.close()
-	background.Go(func() { r.endings.run(ctx) })
-	background.Go(func() { r.watch.Run(ctx, r.wake.Raise) })
-	fast, slow := time.NewTicker(tick), time.NewTicker(slowTick)
-	defer fast.Stop()
-	defer slow.Stop()
-	for {
-		r.pass()
-		select {
-		case <-ctx.Done():
-			return
-		case <-r.wake:
-		case call := <-r.calls:
-			call()
-		case now := <-fast.C:
-			r.tend(now)
-		case <-slow.C:
-			r.doChores()
-		}
-	}
+	return r.loop.Run(ctx)
 }
 
 func (r *Router) close() {
-	close(r.stopped)
-	r.saver.flush(r.services, r.config.Log)
-	r.checks.close()
-	r.engine.Close()
-	r.firewall.Close()
+	if r.phase != closed {
+		r.proxied.Store(nil)
+		r.path.Close()
+	}
+	r.phase, r.path = closed, nil
 }
 
-// pass takes in the news and applies the difference that it makes.
-func (r *Router) pass() {
-	r.mu.Lock()
-	updates, offline, moved := r.updates, r.offline, r.moved
-	r.owed = cmp.Or(r.owed, r.heard)
-	r.updates, r.heard, r.moved = nil, time.Time{}, false
-	r.mu.Unlock()
-	if moved {
-		r.readNode()
+func (r *Router) update(context.Context) (loop.Outcome, error) {
+	plan, known := r.in.Plan.Get()
+	summary := r.in.Frontends.Summary()
+	if !known || summary.Pods == publish.Unknown {
+		r.close()
+		r.plan = Plan{}
+		r.programmed.Withdraw()
+		r.report(frontends.Summary{})
+		return loop.Unchanged, loop.ErrWaiting
 	}
-	r.followFirewall()
-	for _, u := range updates {
-		r.absorb(u)
+	if r.adopt(plan.withServices(summary.Services)) || r.phase < stale || summary.Services != r.extent {
+		return loop.NeedsSync, nil
 	}
-	if !r.loaded && offline {
-		r.recallSaved()
-		// What is in the kernel is at least as new as what was saved, but a proxy has nothing there.
-		if r.loaded = !r.replacesKubeProxy() && (r.engineName == Userspace || r.config.Found.Engine != string(r.engineName)); !r.loaded {
-			r.report(nil)
+	if r.path.Tampered() || r.phase == stale {
+		// Changes cannot be applied to tables that are not as they were written.
+		r.phase = stale
+		return loop.NeedsRepair, nil
+	}
+	r.loop.WakeIn(tick)
+	outcome, err := r.applyChanges()
+	if err != nil {
+		r.phase = stale
+	} else if r.path.Drifted() {
+		r.loop.Recheck()
+	}
+	return outcome, err
+}
+
+// withServices returns the plan for as much as is known of the services. kube-proxy's rules go on serving them
+// until all are known.
+func (p Plan) withServices(extent publish.Extent) Plan {
+	if p.ReplacesKubeProxy && extent != publish.Complete {
+		p.ReplacesKubeProxy = false
+		if p.Found.Engine == "" {
+			p.Engine, p.Rules.ServiceNetworks = Off, nil
 		}
 	}
-	if !r.loaded || time.Now().Before(r.retryAt) || r.waits() {
-		return
+	return p
+}
+
+// adopt reports whether a plan is a new one. The engine goes on, unless the plan has another or other subnets.
+func (r *Router) adopt(plan Plan) (changed bool) {
+	if reflect.DeepEqual(plan, r.plan) {
+		return false
 	}
-	if r.failure = r.program(); r.failure != nil {
-		if !r.synced.IsZero() {
-			// Someone may have changed the kernel under us. Comparing afresh puts that right.
-			r.config.Log.Info("reading the kernel again", "cause", r.failure)
-			r.synced = time.Time{}
-			r.pass()
-			return
+	if plan.Engine != r.plan.Engine || !slices.Equal(plan.Rules.Subnets, r.plan.Rules.Subnets) {
+		r.close()
+	}
+	if r.phase != closed {
+		r.path.Reconfigure(plan)
+		r.phase = min(r.phase, stale)
+	}
+	r.plan = plan
+	return true
+}
+
+func (r *Router) applyChanges() (loop.Outcome, error) {
+	gone, come, summary := r.in.Frontends.TakeChanges()
+	gone, come = r.served(gone), r.served(come)
+	outcome := loop.Unchanged
+	if len(gone)+len(come) > 0 {
+		err := r.in.Flows.Follow(gone, come, r.path.Repliers, func() error { return r.path.Update(gone, come) })
+		if err != nil {
+			return outcome, err
 		}
-		r.retryAt = time.Now().Add(2 * tick)
-	} else {
-		r.config.Metrics.Programmed(r.owed)
-		r.owed = time.Time{}
+		outcome = loop.Applied
+		change := publish.Change[svc.Frontend, Shortfall]{Put: r.shortfallsOf(come)}
+		for _, route := range gone {
+			change.Deleted = append(change.Deleted, route.Frontend)
+		}
+		r.shortfalls.Apply(change)
 	}
-	r.report(r.failure)
+	r.report(summary)
+	return outcome, nil
 }
 
-// waits reports that changes cannot be followed without a repair, and that an operator holds those.
-func (r *Router) waits() bool {
-	return r.settled && r.synced.IsZero() && r.config.Repairs.PausedFor() > 0
+// served leaves out the services' routes on a node that serves none.
+func (r *Router) served(routes []*svc.Route) []*svc.Route {
+	if r.plan.ServesServices() {
+		return routes
+	}
+	return slices.DeleteFunc(routes, func(route *svc.Route) bool { return route.Kind != svc.HostPort })
 }
 
-func (r *Router) report(failure error) {
-	if failure == nil {
-		r.updated.Store(new(time.Now()))
+func (r *Router) shortfallsOf(routes []*svc.Route) map[svc.Frontend]Shortfall {
+	found := map[svc.Frontend]Shortfall{}
+	for _, route := range routes {
+		if err := r.path.Shortfall(route); err != nil {
+			found[route.Frontend] = Shortfall{Owner: route.Owner, Problem: err.Error()}
+		}
 	}
-	r.checks.setHealthy(failure == nil)
-	r.config.Report(failure)
+	return found
 }
 
-// program makes the kernel follow the table.
-func (r *Router) program() error {
-	if r.synced.IsZero() {
-		return r.config.Metrics.Time(true, r.sync)
+func (r *Router) sync(context.Context) (err error) {
+	if r.plan.Engine == "" {
+		return loop.ErrWaiting
 	}
-	gone, come := r.table.Changes()
-	if len(gone)+len(come) == 0 {
-		return nil
+	if r.phase == closed {
+		if r.path, err = r.open(r.plan); err != nil {
+			return err
+		}
+		r.phase = unwritten
+		r.proxied.Store(new(r.path.Proxied))
 	}
-	update := func() error { return r.config.Metrics.Time(false, func() error { return r.engine.Update(gone, come) }) }
-	if err := r.endings.follow(gone, come, r.engine, update); err != nil {
-		return err
+	if r.phase == unwritten {
+		if err := r.recoverRoutes(); err != nil {
+			return err
+		}
 	}
-	r.notices.routesChanged(gone, come, r.engine)
-	return nil
-}
-
-func (r *Router) sync() error {
 	start := time.Now()
-	r.readPods()
-	r.table.Changes()
-	routes := r.table.Routes()
-	if err := errors.Join(r.prepareNode(nil), r.bridgeNetfilter(), r.adoptVirtualServers()); err != nil {
+	routes, summary := r.in.Frontends.TakeAll()
+	routes = r.served(routes)
+	r.phase = stale
+	err = r.in.Flows.Replace(routes, r.path.Repliers, func() ([]svc.Frontend, error) { return r.path.Sync(routes) })
+	if err != nil {
+		r.healthy.Set(false)
 		return err
 	}
-	if err := r.endings.replace(routes, r.engine, func() ([]svc.Frontend, error) {
-		err := r.engine.Sync(routes)
-		return r.firewall.Retired(), err
-	}); err != nil {
-		return err
+	if summary.Services != r.extent {
+		took := time.Since(start).Round(time.Millisecond)
+		r.log.Info("services programmed", "services", summary.ServiceCount, "frontends", len(routes), "took", took)
 	}
-	if err := errors.Join(r.openLoopback(), r.removeOtherEngines()); err != nil {
-		return err
-	}
-	r.notices.routesReplaced(routes, r.engine)
-	r.openForwarding()
-	r.openLegacyForwarding()
-	r.evict()
-	if !r.settled {
-		r.config.Log.Info("services programmed", "services", len(r.services), "frontends", len(routes), "took", time.Since(start).Round(time.Millisecond))
-	}
-	r.synced, r.syncTook, r.settled = time.Now(), time.Since(start), true
+	r.phase, r.extent = current, summary.Services
+	r.shortfalls.Replace(r.shortfallsOf(routes), publish.Unknown)
+	r.programmed.Set(r.plan)
+	r.othersChanged.Raise()
+	r.report(summary)
+	r.loop.WakeIn(tick)
 	return nil
 }
 
-func (r *Router) doChores() {
-	if r.synced.IsZero() {
+// recoverRoutes adopts what the kernel has of all that is not completely known, so that the first Sync removes none
+// of it. That costs as much as a Sync, so rules that are in order are left alone while the listing may yet come.
+func (r *Router) recoverRoutes() error {
+	summary := r.in.Frontends.Summary()
+	services := r.plan.ServesServices() && summary.Services != publish.Complete
+	if services && summary.Services == publish.Unknown {
+		if inOrder, err := r.path.RulesCurrent(); err != nil {
+			return err
+		} else if inOrder {
+			r.loop.WakeIn(tick)
+			return loop.ErrWaiting
+		}
+	}
+	routes, err := r.path.Recover(services, summary.Pods != publish.Complete)
+	if err == nil && len(routes) > 0 {
+		r.in.Frontends.Adopt(routes)
+	}
+	return err
+}
+
+// report publishes that the kernel has a table.
+func (r *Router) report(summary frontends.Summary) {
+	planned, known := r.in.Plan.Get()
+	loaded := known && r.phase == current && (!planned.ServesServices() || r.extent != publish.Unknown)
+	r.healthy.Set(loaded)
+	if !loaded {
+		r.loading.Reset()
+		r.summary.Withdraw()
 		return
 	}
-	if len(r.pods) > 0 {
-		r.readPods()
-	}
-	if r.config.Repairs.PausedFor() == 0 {
-		r.openLegacyForwarding()
-		r.evict()
-	}
-	r.checks.retry()
-	r.logNotices()
-	r.saver.saveSoon(r.services, r.config.Log)
-}
-
-func (r *Router) openForwarding() {
-	r.notices.setNode("forward", foreign.OpenForwarding(r.config.Firewall.Networks, r.config.Firewall.Marks.Admit, r.config.ForwardRules))
-}
-
-func (r *Router) openLegacyForwarding() {
-	if r.config.ForwardRules || !r.settled {
-		r.notices.setNode("legacy", foreign.OpenLegacyForwarding(r.config.Firewall.Networks, r.config.Firewall.Marks.Admit, r.config.ForwardRules))
-	}
+	r.updated.Store(new(time.Now()))
+	r.summary.Set(summary)
+	r.loading.Set(nil)
 }

@@ -73,6 +73,9 @@ func (t *Table) Sync(peers []subnet.Block) error {
 		delete(surplus, kernel.RouteKey{Dst: peer.Subnet})
 		errs = append(errs, t.putPeer(peer, witness))
 	}
+	if !t.options.MayPrune() {
+		clear(surplus)
+	}
 	for key := range surplus {
 		errs = append(errs, t.remove(key, witness))
 	}

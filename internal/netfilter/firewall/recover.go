@@ -41,9 +41,22 @@ func (f *Firewall) Recover(complete func(*svc.Route)) ([]*svc.Route, error) {
 	if f.engine == "" {
 		return nil, nil
 	}
+	return f.recover(layout.EngineTable(f.engine), complete)
+}
+
+// RecoverHostPorts is Recover for the pods' host ports.
+func (f *Firewall) RecoverHostPorts() ([]*svc.Route, error) {
+	routes, err := f.recover(layout.HostPortsTable, func(r *svc.Route) {
+		r.Kind, r.ServicePort, r.LocalOnly = svc.HostPort, 0, false
+	})
+	return slices.DeleteFunc(routes, func(r *svc.Route) bool { return len(r.Targets) == 0 }), err
+}
+
+// recover reads the shared table, and one that translates.
+func (f *Firewall) recover(translating string, complete func(*svc.Route)) ([]*svc.Route, error) {
 	remnants := map[svc.Frontend]*remnant{}
 	timeouts := map[string]uint32{}
-	for _, table := range []string{layout.SharedTable, layout.EngineTable(f.engine)} {
+	for _, table := range []string{layout.SharedTable, translating} {
 		sets, err := f.writer.ReadSets(table)
 		if err != nil {
 			return nil, err
@@ -63,7 +76,7 @@ func (f *Firewall) Recover(complete func(*svc.Route)) ([]*svc.Route, error) {
 		if complete != nil {
 			complete(r)
 		}
-		// A frontend has targets exactly if it is not turned away. Those of a host port are in another table.
+		// A frontend has targets exactly if it is not turned away. Any other has them in another table.
 		if turnedAway := found.refused || r.Drop; turnedAway != (len(r.Targets) > 0) {
 			routes = append(routes, r)
 		}

@@ -47,6 +47,12 @@ func (p Paths) Socket() string { return filepath.Join(p.RunDir, "twill.sock") }
 // ResolvConf returns the path of the pods' resolv.conf, for runtimes that ignore the plugin's answer.
 func (p Paths) ResolvConf() string { return filepath.Join(p.RunDir, "resolv.conf") }
 
+// Setup returns the path of the daemon's settings in this boot. A reboot empties that folder, as it does the kernel.
+func (p Paths) Setup() string { return filepath.Join(p.RunDir, "setup.json") }
+
+// SavedServices returns the path of the last known services.
+func (p Paths) SavedServices() string { return filepath.Join(p.StateDir, "services.json") }
+
 // WireGuardKey returns the path of the node's private key.
 func (p Paths) WireGuardKey() string { return filepath.Join(p.StateDir, "wireguard.json") }
 
@@ -59,3 +65,6 @@ func (p Paths) Conflist() string { return filepath.Join(p.CNIConfDir, "05-twill.
 
 // PluginBinary returns the path of the installed CNI binary.
 func (p Paths) PluginBinary() string { return filepath.Join(p.CNIBinDir, CNIPlugin) }
+
+// LoopbackPlugin returns the path of the loopback plugin, which is a link to ours unless the node has another.
+func (p Paths) LoopbackPlugin() string { return filepath.Join(p.CNIBinDir, CNILoopback) }

@@ -92,37 +92,55 @@ func Running(p layout.Paths) ([]Record, error) {
 	return records, errors.Join(errs...)
 }
 
-// Veths returns the recorded names of the running pods' links, without reading the records.
-func Veths(p layout.Paths) ([]string, error) {
-	alive, _, err := survey(p)
-	return alive, err
+// A Folder is a node's records, by the names of their veths. It needs no lock.
+type Folder layout.Paths
+
+// Path returns that of a record.
+func (f Folder) Path(veth string) string { return recordPath(layout.Paths(f), veth) }
+
+// Load reads a record. A missing one gives fs.ErrNotExist.
+func (f Folder) Load(veth string) (Record, error) { return recordFormat.Load(f.Path(veth)) }
+
+// Restore writes the record of a running pod again.
+func (f Folder) Restore(r Record) error { return recordFormat.SaveForThisBoot(f.Path(r.Veth()), r) }
+
+// Recorded returns the veths that have a record, whether or not they exist.
+func (f Folder) Recorded() (veths []string, _ error) {
+	entries, err := os.ReadDir(recordDir(layout.Paths(f)))
+	for _, entry := range entries {
+		if veth, isRecord := strings.CutSuffix(entry.Name(), ".json"); isRecord && len(veth) < unix.IFNAMSIZ {
+			veths = append(veths, veth)
+		}
+	}
+	return veths, ignoreMissing(err)
 }
 
-// survey sorts the recorded veths by whether they exist. A veth goes with its pod's namespace,
-// and with a reboot.
-func survey(p layout.Paths) (alive, dead []string, err error) {
-	entries, err := os.ReadDir(recordDir(p))
-	if err != nil {
-		return nil, nil, ignoreMissing(err)
-	}
+// Existing sorts veths by whether they exist. A veth goes with its pod's namespace, and with a reboot.
+func (Folder) Existing(veths []string) (alive, dead []string, err error) {
 	// An ioctl for each name is far cheaper than a listing of every link.
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, fmt.Errorf("look for the pods' links: %w", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
-	for _, entry := range entries {
-		veth, isRecord := strings.CutSuffix(entry.Name(), ".json")
+	for _, veth := range veths {
 		request, err := unix.NewIfreq(veth)
-		switch {
-		case !isRecord || err != nil:
-		case errors.Is(unix.IoctlIfreq(fd, unix.SIOCGIFINDEX, request), unix.ENODEV):
+		if err != nil || errors.Is(unix.IoctlIfreq(fd, unix.SIOCGIFINDEX, request), unix.ENODEV) {
 			dead = append(dead, veth)
-		default:
+		} else {
 			alive = append(alive, veth)
 		}
 	}
 	return alive, dead, nil
+}
+
+// survey sorts the recorded veths by whether they exist.
+func survey(p layout.Paths) (alive, dead []string, err error) {
+	recorded, err := Folder(p).Recorded()
+	if err != nil || len(recorded) == 0 {
+		return nil, nil, err
+	}
+	return Folder(p).Existing(recorded)
 }
 
 func ignoreMissing(err error) error {

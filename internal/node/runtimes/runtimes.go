@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -94,4 +95,10 @@ func NetavarkNetwork(dirs layout.PluginDirs) ([]byte, error) {
 		Options layout.PluginDirs `json:"options"`
 	}{layout.CNINetwork, fmt.Sprintf("%x", sha256.Sum256([]byte(layout.CNIPlugin))), layout.CNIPlugin, map[string]string{"driver": "none"}, dirs}, "", "  ")
 	return append(text, '\n'), err
+}
+
+// IsOthersLoopback reports whether a path holds a loopback plugin that is not a link to ours.
+func IsOthersLoopback(path string) bool {
+	target, _ := os.Readlink(path) // What is no link is not ours.
+	return filepath.Base(path) == layout.CNILoopback && filepath.Base(target) != layout.CNIPlugin
 }

@@ -1,13 +1,14 @@
 package repair
 
 import (
-	"cmp"
 	"fmt"
 	"log/slog"
 	"maps"
 	"slices"
 	"sync"
 	"time"
+
+	"twill/internal/reconcile/publish"
 )
 
 const (
@@ -24,10 +25,11 @@ const (
 // A Keeper logs and counts repairs, and says when they must wait: for an operator, or in a fight with
 // another program. It is safe for concurrent use.
 type Keeper struct {
-	log   *slog.Logger
-	count func(Kind)
+	log    *slog.Logger
+	paused publish.Signal
 
 	mu          sync.Mutex
+	counts      map[Kind]uint64
 	pausedUntil time.Time
 	// streaks holds what was repaired of late, and fights those of them that are being fought over.
 	streaks, fights map[object]*streak
@@ -53,21 +55,36 @@ func (s *streak) over() bool {
 	return time.Since(s.last) > quickly
 }
 
-// NewKeeper returns one that has count hear of every repair.
-func NewKeeper(log *slog.Logger, count func(Kind)) *Keeper {
-	return &Keeper{log: log, count: count, streaks: map[object]*streak{}, fights: map[object]*streak{}}
+// NewKeeper returns one that holds nothing back.
+func NewKeeper(log *slog.Logger) *Keeper {
+	return &Keeper{log: log, counts: map[Kind]uint64{}, streaks: map[object]*streak{}, fights: map[object]*streak{}}
 }
 
-// Repaired is a Witness.
-func (k *Keeper) Repaired(kind Kind, name string) bool {
-	k.count(kind)
+// Allows is a Witness, for a caller that asks again by itself.
+func (k *Keeper) Allows(kind Kind, name string) bool { return k.Ask(kind, name) == 0 }
+
+// Ask returns how long the repair of a thing must wait. If that is 0, the repair counts as made.
+func (k *Keeper) Ask(kind Kind, name string) (wait time.Duration) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	o := object{kind, name}
+	wait = time.Until(k.pausedUntil)
+	if s := k.fights[o]; s != nil {
+		wait = max(wait, s.rest-time.Since(s.last))
+	}
+	if wait > 0 {
+		return wait
+	}
+	k.recordLocked(o)
+	return 0
+}
+
+func (k *Keeper) recordLocked(o object) {
+	k.counts[o.kind]++
 	if time.Since(k.pruned) > quickly {
 		maps.DeleteFunc(k.streaks, func(_ object, s *streak) bool { return s.over() })
 		k.pruned = time.Now()
 	}
-	o := object{kind, name}
 	s := k.streaks[o]
 	if s == nil || s.over() {
 		s = new(streak)
@@ -77,22 +94,32 @@ func (k *Keeper) Repaired(kind Kind, name string) bool {
 	s.last = time.Now()
 	switch {
 	case s.repairs < fightLength:
-		k.log.Warn("repaired", "kind", kind, "object", name)
+		k.log.Warn("repaired", "kind", o.kind, "object", o.name)
 	case s.repairs == fightLength:
 		s.rest, k.fights[o] = firstRest, s
-		k.log.Warn("another program keeps undoing a repair, so it will be made less often", "kind", kind, "object", name)
+		k.log.Warn("another program keeps undoing a repair, so it will be made less often", "kind", o.kind, "object", o.name)
 	default:
 		s.rest = min(2*s.rest, longestRest)
 	}
-	return true
 }
+
+// Counts returns how many repairs of each kind have been made.
+func (k *Keeper) Counts() map[Kind]uint64 {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return maps.Clone(k.counts)
+}
+
+// Notify has wake called whenever an operator begins or ends a pause.
+func (k *Keeper) Notify(wake func()) { k.paused.Notify(wake) }
 
 // Pause holds all repairs for a time, in place of any earlier pause.
 func (k *Keeper) Pause(d time.Duration) {
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	k.pausedUntil = time.Now().Add(d)
+	k.mu.Unlock()
 	k.log.Warn("repairs paused", "for", d)
+	k.paused.Raise()
 }
 
 // PausedFor returns how long the pause will still last.
@@ -100,27 +127,6 @@ func (k *Keeper) PausedFor() time.Duration {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return max(time.Until(k.pausedUntil), 0)
-}
-
-// Holds reports whether repairs to any thing of some kinds must wait.
-func (k *Keeper) Holds(kinds ...Kind) bool {
-	return k.holds(func(o object) bool { return slices.Contains(kinds, o.kind) })
-}
-
-// HoldsOne is Holds for a thing that can be repaired by itself.
-func (k *Keeper) HoldsOne(kind Kind, name string) bool {
-	return k.holds(func(o object) bool { return o == object{kind, name} })
-}
-
-func (k *Keeper) holds(meant func(object) bool) bool {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	for o, s := range k.fights {
-		if meant(o) && time.Since(s.last) < s.rest {
-			return true
-		}
-	}
-	return time.Now().Before(k.pausedUntil)
 }
 
 // Warnings says, for people, what is being held.
@@ -131,8 +137,11 @@ func (k *Keeper) Warnings() (texts []string) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	maps.DeleteFunc(k.fights, func(_ object, s *streak) bool { return s.over() })
-	for _, o := range slices.SortedFunc(maps.Keys(k.fights), func(a, b object) int { return cmp.Or(cmp.Compare(a.kind, b.kind), cmp.Compare(a.name, b.name)) }) {
-		texts = append(texts, fmt.Sprintf("another program keeps changing twill's %s %s, which is now repaired only every %s; have that program leave it alone", o.kind, o.name, k.fights[o].rest))
+	var fights []string
+	for o, s := range k.fights {
+		fights = append(fights, fmt.Sprintf("another program keeps changing twill's %s %s, which is now repaired only every %s; "+
+			"have that program leave it alone", o.kind, o.name, s.rest))
 	}
-	return texts
+	slices.Sort(fights)
+	return append(texts, fights...)
 }

@@ -12,21 +12,19 @@ import (
 func TestAFightBacksOffAndEnds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var log bytes.Buffer
-		repairs := 0
-		k := NewKeeper(slog.New(slog.NewTextHandler(&log, nil)), func(Kind) { repairs++ })
+		k := NewKeeper(slog.New(slog.NewTextHandler(&log, nil)))
 		for end := time.Now().Add(10 * time.Minute); time.Now().Before(end); time.Sleep(10 * time.Millisecond) {
-			if !k.Holds(Route) {
-				k.Repaired(Route, "fought over")
-			}
+			k.Allows(Route, "fought over")
 		}
+		repairs := k.Counts()[Route]
 		if lines := strings.Count(log.String(), "\n"); repairs < 40 || repairs > 45 || lines != fightLength || len(k.Warnings()) != 1 {
 			t.Errorf("%d repairs, %d lines of log, and the warnings %q", repairs, lines, k.Warnings())
 		}
-		if k.Holds(Sysctl) || k.HoldsOne(Route, "another") {
+		if !k.Allows(Sysctl, "fought over") || !k.Allows(Route, "another") {
 			t.Error("the fight holds other things too")
 		}
 		time.Sleep(longestRest + calm + time.Second)
-		if k.Repaired(Route, "fought over"); k.Holds(Route) || len(k.Warnings()) > 0 {
+		if !k.Allows(Route, "fought over") || !k.Allows(Route, "fought over") || len(k.Warnings()) > 0 {
 			t.Errorf("after a calm: %q", k.Warnings())
 		}
 	})
@@ -34,17 +32,18 @@ func TestAFightBacksOffAndEnds(t *testing.T) {
 
 func TestRareRepairsAreNoFightAndAPauseEnds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		k := NewKeeper(slog.New(slog.DiscardHandler), func(Kind) {})
+		k := NewKeeper(slog.New(slog.DiscardHandler))
 		for range 10 * fightLength {
 			time.Sleep(quickly + time.Second)
-			if k.Repaired(Rules, "twill"); k.Holds(Rules) {
+			if !k.Allows(Rules, "twill") {
 				t.Fatal("held")
 			}
 		}
 		k.Pause(time.Hour)
 		for _, want := range []bool{true, false} {
-			if time.Sleep(40 * time.Minute); k.Holds(File) != want || (len(k.Warnings()) > 0) != want {
-				t.Errorf("held: %t, want %t; %q", k.Holds(File), want, k.Warnings())
+			time.Sleep(40 * time.Minute)
+			if held := !k.Allows(File, "any"); held != want || (len(k.Warnings()) > 0) != want {
+				t.Errorf("held: %t, want %t; %q", held, want, k.Warnings())
 			}
 		}
 	})

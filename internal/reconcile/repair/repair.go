@@ -34,10 +34,3 @@ type Witness func(kind Kind, name string) (allowed bool)
 
 // Allows asks the witness.
 func (w Witness) Allows(kind Kind, name string) bool { return w == nil || w(kind, name) }
-
-// Saw tells the witness of a thing, if that was written.
-func (w Witness) Saw(written bool, kind Kind, name string) {
-	if written {
-		w.Allows(kind, name)
-	}
-}

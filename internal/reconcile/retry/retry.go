@@ -1,4 +1,4 @@
-// Package retry paces loops that must outlast faults.
+// Package retry paces work that must outlast faults.
 package retry
 
 import (
@@ -13,20 +13,28 @@ const (
 	longestDelay = 2 * time.Second
 )
 
-// Forever calls attempt until the context ends. The pause between calls grows while they end
-// quickly, and is jittered so that a cluster's nodes do not return to the store as one.
+// A Backoff gives the pauses between attempts. The zero value starts with the shortest.
+type Backoff struct{ delay time.Duration }
+
+// Next returns the pause after an attempt that took some time. It grows while attempts end quickly, and is
+// jittered so that a cluster's nodes do not return to the store as one.
+func (b *Backoff) Next(took time.Duration) time.Duration {
+	if took > longestDelay {
+		b.delay = 0
+	}
+	b.delay = min(max(2*b.delay, firstDelay), longestDelay)
+	return b.delay/2 + rand.N(b.delay/2)
+}
+
+// Forever calls attempt until the context ends.
 func Forever(ctx context.Context, attempt func()) {
-	delay := firstDelay
+	var backoff Backoff
 	for ctx.Err() == nil {
 		start := time.Now()
 		attempt()
-		if time.Since(start) > longestDelay {
-			delay = firstDelay
-		}
 		select {
 		case <-ctx.Done():
-		case <-time.After(delay/2 + rand.N(delay/2)):
+		case <-time.After(backoff.Next(time.Since(start))):
 		}
-		delay = min(2*delay, longestDelay)
 	}
 }

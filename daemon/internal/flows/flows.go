@@ -1,0 +1,221 @@
+// Package flows removes the conntrack entries that hold clients to endpoints that no longer serve: at once for UDP,
+// whose flows would otherwise stay for as long as they are busy, and for the other protocols when their time to
+// drain is over. It works beside the loop that programs the kernel, and reads only the flows of the frontends that
+// have changed.
+package flows
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"twill/internal/reconcile/loop"
+	"twill/svc"
+)
+
+// A Deleter is conntrack.Delete.
+type Deleter func(frontends []svc.Frontend, stale func(svc.Frontend, netip.AddrPort) bool) error
+
+// Repliers is svc.Engine's method of that name.
+type Repliers func(*svc.Route) []netip.AddrPort
+
+// A Cleaner sweeps the flows that changes of the routes have made stale.
+type Cleaner struct {
+	drain  time.Duration
+	delete Deleter
+	loop   *loop.Loop
+
+	// mu is held while the kernel is programmed, so that a flow is never judged by older routes than those that
+	// made it.
+	mu       sync.Mutex
+	repliers map[svc.Frontend][]netip.AddrPort
+	next     scope
+	// deadlines holds when each drain ends, and draining has the same in the order of time.
+	deadlines map[pairing]time.Time
+	draining  []drain
+}
+
+// A scope is what one sweep looks at.
+type scope struct {
+	// frontends may have stale flows. One that has no route any more has gone.
+	frontends map[svc.Frontend]struct{}
+	// everything says that any other frontend may have some too.
+	everything bool
+}
+
+// A pairing is the flows from one frontend to one endpoint.
+type pairing struct {
+	frontend svc.Frontend
+	endpoint netip.AddrPort
+}
+
+type drain struct {
+	pairing
+	ends time.Time
+}
+
+// New returns one that removes nothing until it is run.
+func New(env *loop.Env, drainTimeout time.Duration, remove Deleter) *Cleaner {
+	c := &Cleaner{
+		drain:     drainTimeout,
+		delete:    remove,
+		next:      scope{frontends: map[svc.Frontend]struct{}{}},
+		deadlines: map[pairing]time.Time{},
+	}
+	// Even a filtered dump walks the kernel's whole table, so a stream of changes must not keep one running.
+	c.loop = env.New(loop.Options{Name: "flows", Part: env.Health.Warning("flows"), Sync: c.sweep, Throttle: 3})
+	return c
+}
+
+// Run works until the context ends.
+func (c *Cleaner) Run(ctx context.Context) error { return c.loop.Run(ctx) }
+
+// Replace has sync program all routes, and then looks at every flow. sync returns the frontends that it found in
+// the kernel and removed.
+func (c *Cleaner) Replace(routes []*svc.Route, repliers Repliers, sync func() ([]svc.Frontend, error)) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	retired, err := sync()
+	for _, f := range retired {
+		c.next.frontends[f] = struct{}{}
+	}
+	if err != nil {
+		return err
+	}
+	before := c.repliers
+	c.repliers = make(map[svc.Frontend][]netip.AddrPort, len(routes))
+	for _, r := range routes {
+		c.repliers[r.Frontend] = repliers(r)
+	}
+	for f := range before {
+		if _, stays := c.repliers[f]; !stays {
+			c.next.frontends[f] = struct{}{}
+		}
+	}
+	maps.DeleteFunc(c.deadlines, func(p pairing, _ time.Time) bool { return contains(c.repliers[p.frontend], p.endpoint) })
+	c.next.everything = c.next.everything || len(routes) > 0
+	c.loop.Wake()
+	return nil
+}
+
+// Follow has update replace some routes, and notes which flows that ends.
+func (c *Cleaner) Follow(gone, come []*svc.Route, repliers Repliers, update func() error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := update(); err != nil {
+		return err
+	}
+	before := make(map[svc.Frontend][]netip.AddrPort, len(gone))
+	for _, r := range gone {
+		before[r.Frontend] = c.repliers[r.Frontend]
+		delete(c.repliers, r.Frontend)
+	}
+	for _, r := range come {
+		c.repliers[r.Frontend] = repliers(r)
+		for _, endpoint := range c.repliers[r.Frontend] {
+			delete(c.deadlines, pairing{r.Frontend, endpoint})
+		}
+		// A flow that began before the frontend existed was never translated.
+		if len(before[r.Frontend]) == 0 && r.Frontend.Protocol == svc.UDP {
+			c.sweepLocked(r.Frontend)
+		}
+	}
+	for f, endpoints := range before {
+		for _, endpoint := range endpoints {
+			switch {
+			case contains(c.repliers[f], endpoint):
+			case f.Protocol == svc.UDP:
+				c.sweepLocked(f)
+			default:
+				c.drainLocked(pairing{f, endpoint})
+			}
+		}
+	}
+	return nil
+}
+
+func contains(sorted []netip.AddrPort, endpoint netip.AddrPort) bool {
+	_, found := slices.BinarySearchFunc(sorted, endpoint, netip.AddrPort.Compare)
+	return found
+}
+
+func (c *Cleaner) sweepLocked(f svc.Frontend) {
+	c.next.frontends[f] = struct{}{}
+	c.loop.Wake()
+}
+
+func (c *Cleaner) drainLocked(p pairing) {
+	ends := time.Now().Add(c.drain)
+	c.deadlines[p] = ends
+	c.draining = append(c.draining, drain{p, ends})
+	c.wakeAt(ends)
+}
+
+// wakeAt is a little late, which lets one sweep serve many deadlines.
+func (c *Cleaner) wakeAt(deadline time.Time) { c.loop.WakeIn(time.Until(deadline) + c.drain/32) }
+
+func (c *Cleaner) sweep(context.Context) error {
+	s, ended := c.begin()
+	var err error
+	if s.everything || len(s.frontends) > 0 {
+		var only []svc.Frontend
+		if !s.everything {
+			only = slices.Collect(maps.Keys(s.frontends))
+		}
+		now := time.Now()
+		err = c.delete(only, func(f svc.Frontend, replier netip.AddrPort) bool { return c.isStale(pairing{f, replier}, s, now) })
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err != nil {
+		maps.Copy(c.next.frontends, s.frontends)
+		c.next.everything = c.next.everything || s.everything
+		return fmt.Errorf("stale flows cannot be removed: %w; the kernel needs nf_conntrack_netlink", err)
+	}
+	for _, d := range c.draining[:ended] {
+		if c.deadlines[d.pairing].Equal(d.ends) {
+			delete(c.deadlines, d.pairing)
+		}
+	}
+	c.draining = c.draining[ended:]
+	if len(c.draining) > 0 {
+		c.wakeAt(c.draining[0].ends)
+	}
+	return nil
+}
+
+// begin returns the scope of a sweep, and how many drains have ended.
+func (c *Cleaner) begin() (s scope, ended int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s, c.next = c.next, scope{frontends: map[svc.Frontend]struct{}{}}
+	for ; ended < len(c.draining) && time.Until(c.draining[ended].ends) <= 0; ended++ {
+		if d := c.draining[ended]; c.deadlines[d.pairing].Equal(d.ends) {
+			s.frontends[d.frontend] = struct{}{}
+		}
+	}
+	return s, ended
+}
+
+func (c *Cleaner) isStale(p pairing, s scope, now time.Time) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	repliers, live := c.repliers[p.frontend]
+	_, named := s.frontends[p.frontend]
+	deadline, draining := c.deadlines[p]
+	translated := p.endpoint != p.frontend.Addr
+	switch {
+	case !live && !named && !draining, contains(repliers, p.endpoint):
+		return false
+	case p.frontend.Protocol == svc.UDP:
+		return live || translated
+	case !draining && translated:
+		// The endpoint left while no daemon ran.
+		c.drainLocked(p)
+	}
+	return draining && !deadline.After(now)
+}

@@ -1,0 +1,111 @@
+// Package names answers the DNS queries of a node and its pods: for services by itself, and for
+// all else by asking the node's resolvers.
+package names
+
+import (
+	"context"
+	"net/netip"
+	"sync"
+
+	"twill/daemon/internal/lease"
+	"twill/internal/node/localapi"
+	"twill/internal/reconcile/health"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
+	"twill/internal/reconcile/unwind"
+	"twill/internal/reconcile/wake"
+	"twill/subnet"
+	"twill/svc"
+)
+
+// Inputs is what the DNS server reads.
+type Inputs struct {
+	// Enabled is the operator's choice, and ServesServices says that there is anything to name.
+	Enabled        bool
+	ServesServices *publish.Value[bool]
+	Node           *publish.Value[lease.Node]
+	Services       *publish.Map[svc.ID, *svc.Service]
+	// Loaded says that the kernel has the services.
+	Loaded *publish.Value[bool]
+	// IsLocal reports whether an address is the node's or one of its pods'.
+	IsLocal func(netip.Addr) bool
+	// ResolvConf names the node's resolvers. It is read for each query, so a change counts at once.
+	ResolvConf string
+}
+
+// A Server serves DNS on the pods' gateway. Its sockets stay open for as long as the gateway's addresses stay.
+type Server struct {
+	in       Inputs
+	part     *health.Part
+	task     *loop.Task
+	gateways *publish.Value[[]netip.Addr]
+	domain   *publish.Value[string]
+	news     wake.Signal
+	settings publish.Var[localapi.DNS]
+}
+
+// New returns one that opens no socket until it is run.
+func New(env *loop.Env, in Inputs) *Server {
+	s := &Server{
+		in: in,
+		// No pod may start before it is known whether there is a server to name.
+		part:     env.Health.Add(health.Spec{Name: "names", Task: "opening its DNS port"}),
+		gateways: publish.Select(in.Node, gatewaysOf),
+		domain:   publish.Select(in.Node, func(n lease.Node) string { return n.Network.Domain }),
+		news:     wake.New(),
+	}
+	s.task = loop.NewTask(s.part, s.serve, s.gateways, in.ServesServices)
+	s.domain.Notify(s.news.Raise)
+	in.Loaded.Notify(s.news.Raise)
+	return s
+}
+
+func gatewaysOf(n lease.Node) (gateways []netip.Addr) {
+	for _, own := range n.Lease.Subnets() {
+		gateways = append(gateways, subnet.Gateway(own))
+	}
+	return gateways
+}
+
+// Settings is how a pod resolves names. It is unknown while the node serves none.
+func (s *Server) Settings() *publish.Value[localapi.DNS] { return &s.settings.Value }
+
+// Run works until the context ends.
+func (s *Server) Run(ctx context.Context) error { return s.task.Run(ctx) }
+
+func (s *Server) serve(ctx context.Context) error {
+	gateways, placed := s.gateways.Get()
+	serves, planned := s.in.ServesServices.Get()
+	if !placed || !planned {
+		s.settings.Withdraw()
+		return loop.ErrWaiting
+	}
+	if !s.in.Enabled || !serves {
+		s.settings.Withdraw()
+		s.part.Set(nil)
+		<-ctx.Done()
+		return nil
+	}
+	sockets, err := listen(ctx, s.in, gateways)
+	if err != nil {
+		s.settings.Withdraw()
+		return err
+	}
+	defer sockets.close()
+	var wg sync.WaitGroup
+	defer unwind.Wait(&wg)
+	answer := sync.OnceFunc(func() { wg.Go(func() { sockets.serve(ctx) }) })
+	for {
+		s.settings.Set(localapi.DNS{Servers: gateways, Search: search(s.domain.Last(), s.in.ResolvConf)})
+		s.part.Set(nil)
+		// Before the services are loaded, a name would be denied that exists.
+		if s.in.Loaded.Last() {
+			answer()
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-s.news:
+		}
+	}
+}

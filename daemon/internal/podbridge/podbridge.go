@@ -1,0 +1,158 @@
+// Package podbridge keeps cni0, the pods' gateway, and the ports that join the pods to it.
+package podbridge
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"twill/daemon/internal/lease"
+	"twill/daemon/internal/links"
+	"twill/internal/ipmath"
+	"twill/internal/linux/bridge"
+	"twill/internal/linux/kernel"
+	"twill/internal/node/layout"
+	"twill/internal/node/pods"
+	"twill/internal/reconcile/health"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
+	"twill/internal/reconcile/repair"
+	"twill/subnet"
+)
+
+// Inputs is what the keeper reads.
+type Inputs struct {
+	Node   *publish.Value[lease.Node]
+	Pods   *publish.Map[string, pods.Record]
+	Events *links.Events
+}
+
+// A Keeper keeps the bridge.
+type Keeper struct {
+	in            Inputs
+	device, ports *loop.Loop
+	node          publish.Var[lease.Node]
+	checked       publish.Signal
+	// mac is what the pods remember of their gateway.
+	mac net.HardwareAddr
+}
+
+// New returns one that changes nothing until it is run.
+func New(env *loop.Env, in Inputs) *Keeper {
+	k := &Keeper{in: in}
+	k.device = env.New(loop.Options{
+		Name:    "bridge",
+		Part:    env.Health.Add(health.Spec{Name: "node", Blocking: true}),
+		Inputs:  []publish.Source{in.Node},
+		Sync:    k.keepDevice,
+		Every:   10 * time.Second,
+		Repairs: true,
+	})
+	in.Events.Recheck(k.device, k.concerns)
+	k.ports = env.New(loop.Options{
+		Name:    "ports",
+		Part:    env.Health.Warning("ports"),
+		Sync:    k.keepPorts,
+		Spacing: 250 * time.Millisecond,
+		Repairs: true,
+	})
+	// By the time that the events have settled, an ADD is over and has not had to wait for the kernel's lock.
+	in.Events.Recheck(k.ports, func(e kernel.Event) bool { return e.Subject == kernel.PodLink })
+	return k
+}
+
+// Node is the node once its bridge has the gateway addresses. Whatever changes the kernel waits for that, since
+// the bridge may be another network's.
+func (k *Keeper) Node() *publish.Value[lease.Node] { return &k.node.Value }
+
+// Checked is raised when the node's links, addresses or routes may have changed, and the bridge is as it should be.
+func (k *Keeper) Checked() publish.Source { return &k.checked }
+
+// Run works until the context ends.
+func (k *Keeper) Run(ctx context.Context) error { return loop.RunAll(ctx, k.device.Run, k.ports.Run) }
+
+// concerns picks the events of links, and those that undo a route of the node's own that does not lead to a peer.
+func (k *Keeper) concerns(e kernel.Event) bool {
+	if e.Subject != kernel.OneRoute {
+		return e.Subject == kernel.Node
+	}
+	node := k.node.Last()
+	switch {
+	case slices.Contains(node.Lease.Subnets(), e.Dst):
+		return e.Deleted || e.Replaced
+	case e.Ours:
+		return e.Deleted && !ipmath.Within(node.Network.Networks(), e.Dst.Addr())
+	default:
+		return e.Replaced && (!e.Dst.IsValid() || slices.Contains(node.Network.ServiceNetworks(), e.Dst))
+	}
+}
+
+func (k *Keeper) keepDevice(context.Context) error {
+	node, known := k.in.Node.Get()
+	if !known {
+		k.node.Withdraw()
+		return loop.ErrWaiting
+	}
+	link, err := bridge.Ensure(node.Lease.Subnets(), node.Backend.MTU(), k.device.Witness)
+	if err != nil {
+		return err
+	}
+	if err := k.keepMAC(link); err != nil {
+		return err
+	}
+	if !node.Equal(k.node.Last()) {
+		if err := enableForwarding(node); err != nil {
+			return err
+		}
+	}
+	k.node.Set(node)
+	k.checked.Raise()
+	k.ports.Recheck()
+	return nil
+}
+
+// keepMAC gives a bridge that has been made anew the MAC of the old one.
+func (k *Keeper) keepMAC(link netlink.Link) error {
+	if k.mac == nil {
+		k.mac = link.Attrs().HardwareAddr
+	}
+	if bytes.Equal(link.Attrs().HardwareAddr, k.mac) || !k.device.Witness(repair.Address, k.mac.String()) {
+		return nil
+	}
+	if err := netlink.LinkSetHardwareAddr(link, k.mac); err != nil {
+		return fmt.Errorf("set the MAC of %s: %w", layout.Bridge, err)
+	}
+	return nil
+}
+
+// enableForwarding makes the node a router in each enabled family.
+func enableForwarding(node lease.Node) error {
+	for family, uplink := range node.Underlay {
+		if family == subnet.IPv6 {
+			// A router ignores advertisements unless this is 2, and would lose its default route.
+			advertisements := kernel.Sysctl("net/ipv6/conf/" + uplink.Name + "/accept_ra")
+			if accepted, _ := advertisements.Get(); accepted == 1 {
+				if _, err := advertisements.Set(2); err != nil {
+					return err
+				}
+			}
+		}
+		if _, err := kernel.Forwarding(family == subnet.IPv4).Set(1); err != nil {
+			return fmt.Errorf("turn on %s forwarding: %w", family, err)
+		}
+	}
+	return nil
+}
+
+func (k *Keeper) keepPorts(context.Context) error {
+	if _, known := k.node.Get(); !known {
+		return loop.ErrWaiting
+	}
+	return bridge.KeepPorts(slices.Collect(maps.Keys(k.in.Pods.All())), k.ports.Witness)
+}

@@ -1,0 +1,134 @@
+package source
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"twill/internal/control/store"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/unwind"
+	"twill/subnet"
+	"twill/subnet/etcd"
+	"twill/svc"
+	services "twill/svc/etcd"
+)
+
+// Etcd is a Store: twill's own servers, or any other etcd.
+type Etcd struct {
+	config   EtcdConfig
+	store    *store.Store
+	registry *etcd.Registry
+	catalog  *services.Catalog
+	// membership is nil unless the servers are twill's own.
+	membership *membership
+}
+
+// EtcdConfig is what an Etcd is made from.
+type EtcdConfig struct {
+	Settings store.Settings
+	StateDir string
+	// LeaseTTL is the life of the lease key, which is claimed again after RenewAfter.
+	LeaseTTL, RenewAfter time.Duration
+}
+
+// OpenEtcd checks the settings, and does not wait for an answer.
+func OpenEtcd(env *loop.Env, c EtcdConfig) (*Etcd, error) {
+	s, err := store.Open(c.Settings)
+	if err != nil {
+		return nil, err
+	}
+	e := &Etcd{config: c, store: s, registry: etcd.New(s), catalog: services.New(s)}
+	if s.Own {
+		e.membership = newMembership(env, s, c.StateDir)
+	}
+	return e, nil
+}
+
+// Run implements Store.
+func (e *Etcd) Run(ctx context.Context) error {
+	if e.membership == nil {
+		return nil
+	}
+	return loop.RunAll(ctx, e.membership.followServers, e.membership.renewal.Run)
+}
+
+// Close implements Store.
+func (e *Etcd) Close() { e.store.Close() }
+
+// WatchNetwork implements NetworkWatcher.
+func (e *Etcd) WatchNetwork(ctx context.Context, apply func(NetworkNews), report func(error)) {
+	e.registry.WatchConfig(ctx, func(text []byte) { apply(NetworkNews{Text: text}) }, report)
+}
+
+// UseNetwork implements NetworkWatcher.
+func (*Etcd) UseNetwork(subnet.Config) {}
+
+// NetworkRemedy implements NetworkWatcher.
+func (*Etcd) NetworkRemedy() string { return "with `twill network set`" }
+
+// WatchLeases implements LeaseWatcher.
+func (e *Etcd) WatchLeases(ctx context.Context, apply func(subnet.Update), report func(error)) {
+	e.registry.Watch(ctx, apply, report)
+}
+
+// WatchServices implements ServiceWatcher.
+func (e *Etcd) WatchServices(ctx context.Context, to ServiceSink) {
+	var wg sync.WaitGroup
+	defer unwind.Wait(&wg)
+	wg.Go(func() { e.registry.WatchLive(ctx, to.Live) })
+	e.catalog.Watch(ctx, to.Services, to.Report)
+}
+
+// Claim implements Store.
+func (e *Etcd) Claim(ctx context.Context, network subnet.Config, claim subnet.Claim) (Holding, error) {
+	h, err := e.registry.Claim(ctx, network, claim, e.config.LeaseTTL)
+	if err != nil {
+		return Holding{}, err
+	}
+	return Holding{
+		Lease: h.Lease,
+		Ends:  time.Now().Add(e.config.LeaseTTL),
+		Hold:  func(ctx context.Context) error { return h.Hold(ctx, e.config.RenewAfter) },
+		Leave: h.Leave,
+	}, nil
+}
+
+// Publish implements Store.
+func (e *Etcd) Publish(ctx context.Context, selections []services.Selection) error {
+	return e.catalog.Publish(ctx, selections)
+}
+
+// Place implements Store.
+func (*Etcd) Place() subnet.Place { return subnet.Place{} }
+
+// Fits implements Store.
+func (*Etcd) Fits(r subnet.Range, p netip.Prefix) bool { return r.Holds(p) }
+
+// Ready implements Store.
+func (*Etcd) Ready() {}
+
+// Warn implements Store.
+func (*Etcd) Warn(svc.ID, string) {}
+
+// Addrs implements Store.
+func (e *Etcd) Addrs(ctx context.Context) []netip.Addr { return EtcdAddrs(ctx, e.Settings()) }
+
+// Settings returns how the daemon now reaches etcd.
+func (e *Etcd) Settings() store.Settings {
+	settings := e.config.Settings
+	settings.Endpoints = e.store.Endpoints()
+	return settings
+}
+
+// EtcdAddrs returns the addresses of some endpoints.
+func EtcdAddrs(ctx context.Context, settings store.Settings) (addrs []netip.Addr) {
+	hosts, _ := settings.Hosts() // Opening the store checks them.
+	for _, hostPort := range hosts {
+		host, _, _ := net.SplitHostPort(hostPort)
+		addrs = append(addrs, lookUp(ctx, host)...)
+	}
+	return addrs
+}

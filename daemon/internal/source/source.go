@@ -1,0 +1,66 @@
+// Package source brings the cluster's state to the node, from etcd or from Kubernetes: the network config, the
+// leases and the services. Each watch lasts as long as the process. While the store is out of reach, what was last
+// known stays published, or else what was saved.
+package source
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"time"
+
+	"twill/subnet"
+	"twill/svc"
+	"twill/svc/etcd"
+)
+
+// Patience is how long a node waits for a silent store before it goes on from its saved state.
+const Patience = 2 * time.Second
+
+// A Store is where the cluster's state is kept. Each watch goes on until its context ends, and its report hears
+// why the news is stale, and nil once it is not.
+type Store interface {
+	// Run does the store's own work for as long as the daemon runs, and Close ends its connections afterwards.
+	Run(context.Context) error
+	Close()
+
+	NetworkWatcher
+	LeaseWatcher
+	ServiceWatcher
+
+	// Place returns what the cluster says of this node.
+	Place() subnet.Place
+	// Addrs returns where the store is.
+	Addrs(context.Context) []netip.Addr
+	// Claim fails with a subnet.ErrUnreachable if the store did not answer.
+	Claim(context.Context, subnet.Config, subnet.Claim) (Holding, error)
+	// Fits reports whether the store could have given a node a subnet.
+	Fits(subnet.Range, netip.Prefix) bool
+	// Publish stores which of the node's pods some services select.
+	Publish(context.Context, []etcd.Selection) error
+	// Ready hears that pods can start.
+	Ready()
+	// Warn hears of a service that the node does not fully serve.
+	Warn(svc.ID, string)
+}
+
+// A Holding is a lease that the store has granted.
+type Holding struct {
+	Lease subnet.Lease
+	// Ends is when the lease key does, unless it is renewed. It is the zero Time where there is none.
+	Ends time.Time
+	// Hold returns when the lease must be claimed again. It fails if the connection does.
+	Hold func(context.Context) error
+	// Leave, if set, says that the daemon is stopping.
+	Leave func(context.Context)
+}
+
+func lookUp(ctx context.Context, host string) []netip.Addr {
+	ctx, cancel := context.WithTimeout(ctx, Patience)
+	defer cancel()
+	addrs, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // The store's client reports a failure.
+	for i, addr := range addrs {
+		addrs[i] = addr.Unmap()
+	}
+	return addrs
+}

@@ -1,0 +1,11 @@
+package state
+
+import (
+	"testing"
+
+	"twill/internal/lab/promise"
+)
+
+func TestStoredFormatsOpen(t *testing.T) {
+	promise.Opens(t, "network", savedFormat)
+}
