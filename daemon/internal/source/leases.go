@@ -80,10 +80,11 @@ func byKey(leases []subnet.Lease) map[netip.Prefix]subnet.Lease {
 func (l *Leases) take(u subnet.Update) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	change := publish.Change[netip.Prefix, subnet.Lease]{Put: byKey(u.Put), Deleted: u.Deleted, Extent: publish.Complete}
+	put := byKey(u.Put)
 	if u.Full {
-		change.Deleted = l.unlisted(change.Put)
+		u.Deleted = l.unlisted(put)
 	}
+	change := publish.Change[netip.Prefix, subnet.Lease]{Put: put, Deleted: u.Deleted, Extent: publish.Complete}
 	for key := range l.absent {
 		old, _ := l.leases.Get(key)
 		replaced := slices.ContainsFunc(u.Put, func(lease subnet.Lease) bool { return clash(old, lease) })
