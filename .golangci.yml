@@ -47,6 +47,23 @@ linters:
             - {pkg: twill/backend/, desc: no implementation imports a sibling}
             - {pkg: twill/svc/, desc: no implementation imports a sibling}
             - {pkg: twill/daemon, desc: imports point from the daemon to its parts}
+        reconcile:
+          files: ["**/internal/reconcile/**"]
+          list-mode: lax
+          allow: [twill/internal/reconcile]
+          deny:
+            - {pkg: twill/, desc: the loop knows nothing of what it runs}
+        machine:
+          files: ["**/internal/linux/**", "**/internal/netfilter/**", "!$test"]
+          deny:
+            - {pkg: twill/internal/control, desc: the kernel's packages know no store}
+            - {pkg: twill/internal/provision, desc: the kernel's packages know no command}
+            - {pkg: twill/internal/diagnose, desc: the kernel's packages know no command}
+        parts:
+          files: ["${base-path}/internal/**", "!**/internal/provision/bringup/*.go", "!**/internal/lab/**", "!$test"]
+          deny:
+            - {pkg: twill/daemon, desc: imports point from the daemon to its parts}
+            - {pkg: twill/internal/lab, desc: only the demo and the tests use the lab}
         netfilter:
           files: ["!**/internal/netfilter/**", "!**/labtest/**", "!$test"]
           deny:
