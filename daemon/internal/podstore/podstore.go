@@ -110,6 +110,7 @@ func (s *Store) update(context.Context) (loop.Outcome, error) {
 
 func (s *Store) sync(context.Context) error {
 	veths, err := s.folder.Recorded()
+	listedBefore := s.listed
 	s.listed = s.listed || err == nil
 	s.listing = nil
 	if err != nil {
@@ -117,7 +118,11 @@ func (s *Store) sync(context.Context) error {
 	}
 	veths = slices.AppendSeq(veths, maps.Keys(s.pods.All()))
 	slices.Sort(veths)
-	return s.read(slices.Compact(veths))
+	if err := s.read(slices.Compact(veths)); err != nil {
+		s.listed = listedBefore // The pods of this listing were not taken in.
+		return err
+	}
+	return nil
 }
 
 // read follows some pods, and reads only the records that have changed.

@@ -101,6 +101,8 @@ type Router struct {
 	path  datapath
 	// extent is that of the services at the last Sync.
 	extent publish.Extent
+	// seen is that of the services at the last look at the table.
+	seen publish.Extent
 }
 
 // New returns one that changes nothing until it is run.
@@ -179,6 +181,18 @@ func (r *Router) close() {
 	r.phase, r.path = closed, nil
 }
 
+// closeIfForgotten starts afresh if less is known of the services than before, and reports whether it did. The
+// kernel's routes are then adopted again, so that they stay until the next whole listing.
+func (r *Router) closeIfForgotten(summary frontends.Summary) bool {
+	forgotten := summary.Services < r.seen && r.plan.ServesServices()
+	r.seen = summary.Services
+	if forgotten {
+		r.close()
+		r.loop.Wake()
+	}
+	return forgotten
+}
+
 func (r *Router) update(context.Context) (loop.Outcome, error) {
 	plan, known := r.in.Plan.Get()
 	summary := r.in.Frontends.Summary()
@@ -189,6 +203,7 @@ func (r *Router) update(context.Context) (loop.Outcome, error) {
 		r.report(frontends.Summary{})
 		return loop.Unchanged, loop.ErrWaiting
 	}
+	r.closeIfForgotten(summary)
 	if r.adopt(plan.withServices(summary.Services)) || r.phase < stale || summary.Services != r.extent {
 		return loop.NeedsSync, nil
 	}
@@ -201,7 +216,7 @@ func (r *Router) update(context.Context) (loop.Outcome, error) {
 	outcome, err := r.applyChanges()
 	if err != nil {
 		r.phase = stale
-	} else if r.path.Drifted() {
+	} else if r.phase == current && r.path.Drifted() {
 		r.loop.Recheck()
 	}
 	return outcome, err
@@ -237,6 +252,9 @@ func (r *Router) adopt(plan Plan) (changed bool) {
 
 func (r *Router) applyChanges() (loop.Outcome, error) {
 	gone, come, summary := r.in.Frontends.TakeChanges()
+	if r.closeIfForgotten(summary) {
+		return loop.Unchanged, nil
+	}
 	gone, come = r.served(gone), r.served(come)
 	outcome := loop.Unchanged
 	if len(gone)+len(come) > 0 {
@@ -274,6 +292,11 @@ func (r *Router) shortfallsOf(routes []*svc.Route) map[svc.Frontend]Shortfall {
 }
 
 func (r *Router) sync(context.Context) (err error) {
+	defer func() {
+		if err != nil {
+			r.healthy.Set(false)
+		}
+	}()
 	if r.plan.Engine == "" {
 		return loop.ErrWaiting
 	}
@@ -291,11 +314,13 @@ func (r *Router) sync(context.Context) (err error) {
 	}
 	start := time.Now()
 	routes, summary := r.in.Frontends.TakeAll()
+	if r.closeIfForgotten(summary) {
+		return loop.ErrWaiting
+	}
 	routes = r.served(routes)
 	r.phase = stale
 	err = r.in.Flows.Replace(routes, r.path.Repliers, func() ([]svc.Frontend, error) { return r.path.Sync(routes) })
 	if err != nil {
-		r.healthy.Set(false)
 		return err
 	}
 	if summary.Services != r.extent {
@@ -314,9 +339,8 @@ func (r *Router) sync(context.Context) (err error) {
 // recoverRoutes adopts what the kernel has of all that is not completely known, so that the first Sync removes none
 // of it. That costs as much as a Sync, so rules that are in order are left alone while the listing may yet come.
 func (r *Router) recoverRoutes() error {
-	summary := r.in.Frontends.Summary()
-	services := r.plan.ServesServices() && summary.Services != publish.Complete
-	if services && summary.Services == publish.Unknown {
+	services := r.plan.ServesServices() && r.seen != publish.Complete
+	if services && r.seen == publish.Unknown {
 		if inOrder, err := r.path.RulesCurrent(); err != nil {
 			return err
 		} else if inOrder {
@@ -324,7 +348,7 @@ func (r *Router) recoverRoutes() error {
 			return loop.ErrWaiting
 		}
 	}
-	routes, err := r.path.Recover(services, summary.Pods != publish.Complete)
+	routes, err := r.path.Recover(services, r.in.Frontends.Summary().Pods != publish.Complete)
 	if err == nil && len(routes) > 0 {
 		r.in.Frontends.Adopt(routes)
 	}

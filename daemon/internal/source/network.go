@@ -68,18 +68,12 @@ func (n *Network) StoreUp() *publish.Value[bool] { return &n.storeUp.Value }
 
 // Run works until the context ends.
 func (n *Network) Run(ctx context.Context) error {
-	silence := time.AfterFunc(Patience, func() {
-		n.report(subnet.Unreachable(errors.New("waiting for the cluster's store to answer")))
-	})
+	silence := time.AfterFunc(Patience, n.reportSilence)
 	defer silence.Stop()
 	n.store.WatchNetwork(ctx, func(news NetworkNews) {
-		silence.Stop()
 		n.take(news)
 		n.report(nil)
-	}, func(err error) {
-		silence.Stop()
-		n.report(err)
-	})
+	}, n.report)
 	return nil
 }
 
@@ -104,9 +98,22 @@ func (n *Network) adopt(news NetworkNews) error {
 	return nil
 }
 
+// reportSilence ends the wait for a store that has said nothing yet.
+func (n *Network) reportSilence() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if _, heard := n.storeUp.Get(); !heard {
+		n.reportLocked(subnet.Unreachable(errors.New("waiting for the cluster's store to answer")))
+	}
+}
+
 func (n *Network) report(err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	n.reportLocked(err)
+}
+
+func (n *Network) reportLocked(err error) {
 	n.storeUp.Set(!errors.Is(err, subnet.ErrUnreachable))
 	err = errors.Join(err, n.invalid)
 	if _, known := n.config.Get(); err != nil && !known {

@@ -87,7 +87,11 @@ func (s *Services) Invalid() *publish.Map[svc.ID, string] { return &s.invalid.Ma
 func (s *Services) Run(ctx context.Context) error { return s.task.Run(ctx) }
 
 func (s *Services) watch(ctx context.Context) error {
-	if !s.in.Wanted.Last() {
+	wanted, known := s.in.Wanted.Get()
+	if !known {
+		return loop.ErrWaiting // What was last known stays published while the node has no plan.
+	}
+	if !wanted {
 		s.forget()
 		return loop.ErrWaiting
 	}

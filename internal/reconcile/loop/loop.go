@@ -249,7 +249,8 @@ func (l *Loop) update(ctx context.Context) {
 		l.owe(forRepair)
 	case outcome == NeedsSync:
 		l.owe(forChange)
-	case outcome == NeedsRepair:
+	case outcome == NeedsRepair && l.owed != afterFailure:
+		// A Sync that has failed keeps its back-off, or each change would cost another.
 		l.owe(forRepair)
 	case outcome == Applied:
 		l.meter.Passed(false, time.Since(start), nil)
