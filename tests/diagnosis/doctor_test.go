@@ -395,7 +395,7 @@ func TestBundleHasNoSecret(t *testing.T) {
 		}
 	}
 	for name, want := range map[string]string{
-		"doctor.json": "node-2", "daemon.log": "twill started", "intent.json": "to-far", "metrics.txt": "twill_ready 1", "goroutines.txt": "keepPeers",
+		"doctor.json": "node-2", "daemon.log": "twill started", "intent.json": "to-far", "metrics.txt": "twill_ready 1", "goroutines.txt": "loop.(*Loop).Run",
 		"kernel/links.json": "flannel.1", "kernel/routes.json": "116", "kernel/sysctls.txt": "net/ipv4/conf/cni0/rp_filter", "pods.json": "client",
 	} {
 		if !strings.Contains(parts[name], want) {
