@@ -57,6 +57,8 @@ type Keeper struct {
 	in   Inputs
 	log  *slog.Logger
 	task *loop.Task
+	// hasPods reports whether any pod uses the node's subnets.
+	hasPods func() (bool, error)
 	// refusal reports a lease that the node cannot have, and renewal one that it goes on with unconfirmed.
 	refusal, offered, renewal *health.Part
 	// held is the store's last grant, and belongs to the task.
@@ -73,6 +75,7 @@ func New(env *loop.Env, in Inputs) *Keeper {
 	k := &Keeper{
 		in:      in,
 		log:     env.Log,
+		hasPods: bridgeHasPorts,
 		refusal: env.Health.Add(health.Spec{Name: "lease", Blocking: true}),
 		offered: env.Health.Add(health.Spec{Name: "node", Task: "getting a subnet"}),
 		renewal: env.Health.Warning("renewal"),
@@ -210,7 +213,7 @@ func (k *Keeper) hold(ctx context.Context) error {
 
 // claim asks the store. If that is silent and the node may go on with the subnets that it had, it does so meanwhile.
 func (k *Keeper) claim(ctx context.Context, t transport.Transport, want subnet.Lease, canResume bool) (source.Holding, error) {
-	ports, err := bridge.Ports()
+	inUse, err := k.hasPods()
 	if err != nil {
 		return source.Holding{}, err
 	}
@@ -231,5 +234,10 @@ func (k *Keeper) claim(ctx context.Context, t transport.Transport, want subnet.L
 			}
 		}()
 	}
-	return k.in.Store.Claim(ctx, t.Network, subnet.Claim{Lease: want, InUse: len(ports) > 0})
+	return k.in.Store.Claim(ctx, t.Network, subnet.Claim{Lease: want, InUse: inUse})
+}
+
+func bridgeHasPorts() (bool, error) {
+	ports, err := bridge.Ports()
+	return len(ports) > 0, err
 }
