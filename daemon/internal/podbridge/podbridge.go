@@ -39,13 +39,15 @@ type Keeper struct {
 	device, ports *loop.Loop
 	node          publish.Var[lease.Node]
 	checked       publish.Signal
+	// attach puts some veths on the bridge.
+	attach func(veths []string, witness repair.Witness) error
 	// mac is what the pods remember of their gateway.
 	mac net.HardwareAddr
 }
 
 // New returns one that changes nothing until it is run.
 func New(env *loop.Env, in Inputs) *Keeper {
-	k := &Keeper{in: in}
+	k := &Keeper{in: in, attach: bridge.KeepPorts}
 	k.device = env.New(loop.Options{
 		Name:    "bridge",
 		Part:    env.Health.Add(health.Spec{Name: "node", Blocking: true}),
@@ -64,6 +66,7 @@ func New(env *loop.Env, in Inputs) *Keeper {
 	})
 	// By the time that the events have settled, an ADD is over and has not had to wait for the kernel's lock.
 	in.Events.Recheck(k.ports, func(e kernel.Event) bool { return e.Subject == kernel.PodLink })
+	in.Pods.Notify(func() { k.ports.RecheckIn(links.Settle) })
 	return k
 }
 
@@ -154,5 +157,5 @@ func (k *Keeper) keepPorts(context.Context) error {
 	if _, known := k.node.Get(); !known {
 		return loop.ErrWaiting
 	}
-	return bridge.KeepPorts(slices.Collect(maps.Keys(k.in.Pods.All())), k.ports.Witness)
+	return k.attach(slices.Collect(maps.Keys(k.in.Pods.All())), k.ports.Witness)
 }

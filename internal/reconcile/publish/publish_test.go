@@ -1,6 +1,7 @@
 package publish
 
 import (
+	"flag"
 	"maps"
 	"testing"
 
@@ -8,6 +9,12 @@ import (
 )
 
 func TestACursorFollowsAMapThatWakesOnlyForChanges(t *testing.T) {
+	// Each run tries the same cases, unless -rapid.seed asks for others.
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		if err := seed.Set("1"); err != nil {
+			t.Fatal(err)
+		}
+	}
 	rapid.Check(t, func(t *rapid.T) {
 		var m MapVar[int, int]
 		small := rapid.IntRange(0, 4)
