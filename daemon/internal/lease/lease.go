@@ -182,7 +182,7 @@ func (k *Keeper) hold(ctx context.Context) error {
 	holding, err := k.claim(ctx, t, want, canResume)
 	switch {
 	case ctx.Err() != nil:
-		return nil
+		return ctx.Err()
 	case errors.Is(err, subnet.ErrUnreachable) && canResume:
 		k.offer(want, t)
 		k.renewal.Set(err)

@@ -24,7 +24,8 @@ func TestAFightBacksOffAndEnds(t *testing.T) {
 			t.Error("the fight holds other things too")
 		}
 		time.Sleep(longestRest + calm + time.Second)
-		if !k.Allows(Route, "fought over") || !k.Allows(Route, "fought over") || len(k.Warnings()) > 0 {
+		first, second := k.Allows(Route, "fought over"), k.Allows(Route, "fought over")
+		if !first || !second || len(k.Warnings()) > 0 {
 			t.Errorf("after a calm: %q", k.Warnings())
 		}
 	})
