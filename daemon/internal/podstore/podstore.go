@@ -62,10 +62,10 @@ func New(env *loop.Env, folder Folder, events *links.Events) *Store {
 	}
 	s.loop = env.New(loop.Options{Name: "pods", Update: s.update, Sync: s.sync, Every: 2 * time.Second, Stretch: 1000})
 	events.Subscribe(func(e kernel.Event) {
-		switch e.Subject {
-		case kernel.Anything:
+		if e.Subject == kernel.Anything {
 			s.loop.Recheck()
-		case kernel.PodLink:
+		}
+		if e.Subject == kernel.PodLink {
 			s.touch(e.Link)
 			s.loop.Wake()
 		}
