@@ -92,7 +92,8 @@ func (d *Daemon) Run(ctx context.Context) error {
 	backends := loop.Add(all, transport.New(env, transport.Inputs{Site: place.Site(), State: folder}))
 	held := loop.Add(all, lease.New(env, lease.Inputs{Transport: backends.Transport(), Store: store,
 		StoreUp: network.StoreUp(), State: folder, NodeName: c.NodeName, Settings: c.Store, Kubernetes: kube}))
-	bridge := loop.Add(all, podbridge.New(env, podbridge.Inputs{Node: held.Node(), Pods: pod.Pods(), Events: events}))
+	bridge := loop.Add(all, podbridge.New(env, podbridge.Inputs{
+		Node: held.Node(), Pods: pod.Pods(), Events: events, State: folder}))
 	node := bridge.Node()
 
 	// Pod to pod.

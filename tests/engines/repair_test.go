@@ -132,7 +132,7 @@ func TestATableWhoseRepairIsRefusedIsLeftAlone(t *testing.T) {
 		repairAllBut := func(want string, names ...string) {
 			t.Helper()
 			news := n.firewall.TakeNews(refusing(names...))
-			if strings.Join(news.Tampered, " ") != want || news.Pending != (len(names) > 0) {
+			if strings.Join(news.Tampered, " ") != want || len(news.Pending) != len(names) {
 				t.Errorf("the news is %+v, want %q tampered", news, want)
 			}
 			must(t, n.engine.Sync(table.Routes()))

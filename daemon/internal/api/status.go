@@ -22,7 +22,7 @@ import (
 
 func (s *Server) serveStatus(w http.ResponseWriter, r *http.Request) {
 	// If the look at the node's sockets is slow, the last one will do.
-	ctx, cancel := context.WithTimeout(r.Context(), time.Second)
+	ctx, cancel := context.WithTimeout(r.Context(), 200*time.Millisecond)
 	defer cancel()
 	_ = s.in.Notices.Refresh(ctx)
 	reply(w, http.StatusOK, s.status())

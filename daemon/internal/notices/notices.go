@@ -41,7 +41,7 @@ type Lister struct {
 // New returns one that has no notices until it is run.
 func New(env *loop.Env, in Inputs) *Lister {
 	l := &Lister{in: in, log: env.Log}
-	l.loop = env.New(loop.Options{Name: "notices", Sync: l.list, Every: 30 * time.Second, Stretch: 1000, Throttle: 10})
+	l.loop = env.New(loop.Options{Name: "notices", Sync: l.list, Every: 30 * time.Second, Stretch: 1000, Throttle: 1})
 	for _, input := range []publish.Source{in.Frontends, in.Shortfalls, in.Invalid, in.ClosedPorts} {
 		input.Notify(func() { l.loop.WakeIn(time.Second) })
 	}

@@ -19,6 +19,7 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/node/layout"
 	"twill/internal/node/pods"
+	"twill/internal/node/state"
 	"twill/internal/reconcile/health"
 	"twill/internal/reconcile/loop"
 	"twill/internal/reconcile/publish"
@@ -31,6 +32,7 @@ type Inputs struct {
 	Node   *publish.Value[lease.Node]
 	Pods   *publish.Map[string, pods.Record]
 	Events *links.Events
+	State  *state.Folder
 }
 
 // A Keeper keeps the bridge.
@@ -102,6 +104,11 @@ func (k *Keeper) keepDevice(context.Context) error {
 		k.node.Withdraw()
 		return loop.ErrWaiting
 	}
+	if k.mac == nil {
+		if err := k.findMAC(); err != nil {
+			return err
+		}
+	}
 	link, err := bridge.Ensure(node.Lease.Subnets(), node.Backend.MTU(), k.device.Witness)
 	if err != nil {
 		return err
@@ -120,10 +127,24 @@ func (k *Keeper) keepDevice(context.Context) error {
 	return nil
 }
 
+// findMAC takes that of the bridge or, if the bridge went while no daemon ran, the saved one.
+func (k *Keeper) findMAC() error {
+	link, err := kernel.FindLink(layout.Bridge)
+	if link != nil {
+		k.mac = link.Attrs().HardwareAddr
+	} else if err == nil {
+		k.mac = k.in.State.Saved().BridgeMAC
+	}
+	return err
+}
+
 // keepMAC gives a bridge that has been made anew the MAC of the old one.
 func (k *Keeper) keepMAC(link netlink.Link) error {
 	if k.mac == nil {
 		k.mac = link.Attrs().HardwareAddr
+	}
+	if !bytes.Equal(k.in.State.Saved().BridgeMAC, k.mac) {
+		k.in.State.Update(func(saved *state.Saved) { saved.BridgeMAC = k.mac })
 	}
 	if bytes.Equal(link.Attrs().HardwareAddr, k.mac) || !k.device.Witness(repair.Address, k.mac.String()) {
 		return nil

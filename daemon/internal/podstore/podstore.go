@@ -67,7 +67,8 @@ func New(env *loop.Env, folder Folder, events *links.Events) *Store {
 		}
 		if e.Subject == kernel.PodLink {
 			s.touch(e.Link)
-			s.loop.Wake()
+			// An ADD is over by then, and has not had to share a processor with all that follows from it.
+			s.loop.WakeIn(links.Settle)
 		}
 	})
 	return s

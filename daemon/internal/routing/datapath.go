@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -48,7 +49,9 @@ type host struct {
 	journal *health.Part
 	wake    func()
 	// moved says that the routes must be checked.
-	moved         atomic.Bool
+	moved atomic.Bool
+	// held says that a table which host ports need is damaged, and that its repair must wait.
+	held          atomic.Bool
 	othersChanged *publish.Signal
 }
 
@@ -122,6 +125,7 @@ func (p *kernelPath) Close() {
 	p.Engine.Close()
 	p.firewall.Close()
 	p.host.journal.Reset()
+	p.host.held.Store(false)
 }
 
 func (p *kernelPath) Reconfigure(plan Plan) {
@@ -172,6 +176,7 @@ func (p *kernelPath) Tampered() bool {
 		p.host.othersChanged.Raise()
 	}
 	p.lostNews = p.lostNews || news.Lost
+	p.host.held.Store(slices.Contains(news.Pending, layout.SharedTable) || slices.Contains(news.Pending, layout.HostPortsTable))
 	return len(news.Tampered) > 0
 }
 

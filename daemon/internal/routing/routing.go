@@ -4,6 +4,7 @@ package routing
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"net/netip"
 	"reflect"
@@ -83,6 +84,7 @@ type Router struct {
 	in   Inputs
 	log  *slog.Logger
 	loop *loop.Loop
+	host *host
 	open func(Plan) (datapath, error)
 	// failing reports a kernel that does not hold the routes, and loading holds the node back until the services are in.
 	failing, loading *health.Part
@@ -124,9 +126,15 @@ func New(env *loop.Env, in Inputs) *Router {
 		Stretch: 1000,
 		Repairs: true,
 	})
-	host := &host{in: in, repairs: env.Repairs, journal: env.Health.Warning("services"), wake: r.loop.Wake, othersChanged: &r.othersChanged}
-	in.Moved.Notify(host.noteMove)
-	r.open = host.open
+	r.host = &host{
+		in:            in,
+		repairs:       env.Repairs,
+		journal:       env.Health.Warning("services"),
+		wake:          r.loop.Wake,
+		othersChanged: &r.othersChanged,
+	}
+	in.Moved.Notify(r.host.noteMove)
+	r.open = r.host.open
 	return r
 }
 
@@ -164,8 +172,15 @@ func (r *Router) Proxied() []kernel.Flow {
 	return nil
 }
 
-// Flush returns once the kernel has what the table now does.
-func (r *Router) Flush(ctx context.Context) error { return r.loop.Flush(ctx) }
+// Flush returns once the kernel has the host ports that the table now does.
+func (r *Router) Flush(ctx context.Context) error {
+	err := r.loop.Flush(ctx)
+	if err == nil && r.host.held.Load() {
+		return errors.New("the rules need a repair that is being held back; " +
+			"`twill status` says why, and `twill pause --for 0` ends a pause")
+	}
+	return err
+}
 
 // Run works until the context ends, and leaves the kernel as it is.
 func (r *Router) Run(ctx context.Context) error {

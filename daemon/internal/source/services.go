@@ -51,10 +51,11 @@ type ServiceInputs struct {
 // Services publishes the services as they are stored. They are unknown at first, partial while they come from the
 // saved file, and complete from the store's first listing on, whether or not the store stays in reach.
 type Services struct {
-	in   ServiceInputs
-	log  *slog.Logger
-	part *health.Part
-	task *loop.Task
+	in  ServiceInputs
+	log *slog.Logger
+	// part reports the watch, and saved a file that was needed and cannot be read.
+	part, saved *health.Part
+	task        *loop.Task
 
 	// mu orders the changes to these.
 	mu         sync.Mutex
@@ -66,7 +67,7 @@ type Services struct {
 
 // NewServices returns one that has no services until it is run.
 func NewServices(env *loop.Env, in ServiceInputs) *Services {
-	s := &Services{in: in, log: env.Log, part: env.Health.Warning("catalog")}
+	s := &Services{in: in, log: env.Log, part: env.Health.Warning("catalog"), saved: env.Health.Warning("state")}
 	s.task = loop.NewTask(s.part, s.watch, in.Wanted)
 	return s
 }
@@ -111,6 +112,7 @@ func (s *Services) watch(ctx context.Context) error {
 func (s *Services) forget() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.saved.Reset()
 	s.services.Replace(nil, publish.Unknown)
 	s.selections.Replace(nil, publish.Unknown)
 	s.live.Replace(nil, publish.Unknown)
@@ -138,7 +140,8 @@ func (s *Services) useSaved() {
 func (s *Services) recall() (map[svc.ID]*svc.Service, map[SelectionKey][]svc.Endpoint) {
 	saved, err := LoadSaved(s.in.State.Paths)
 	if err != nil {
-		s.log.Warn("the saved services cannot be read", "error", err)
+		s.saved.Set(fmt.Errorf("the saved services cannot be read: %w; "+
+			"until the store answers, the node serves only those that its kernel has", err))
 	}
 	selections := map[SelectionKey][]svc.Endpoint{}
 	for id, service := range saved {
@@ -194,6 +197,7 @@ func (s *Services) take(u svc.Update, selections []etcd.Selection) {
 			}
 		}
 	}
+	s.saved.Set(nil)
 	s.services.Replace(put, publish.Complete)
 	s.invalid.Replace(invalid, publish.Complete)
 }

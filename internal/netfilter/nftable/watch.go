@@ -22,8 +22,8 @@ const (
 type News struct {
 	// Tampered holds the owned tables that they have changed, and that the next Sync puts right.
 	Tampered []string
-	// Pending says that the repair of another was refused, so that a later TakeNews will ask again.
-	Pending bool
+	// Pending holds those whose repair was refused, so that a later TakeNews will ask again.
+	Pending []string
 	// Others says that they have changed any other table, and Lost that there may be more than is known.
 	Others, Lost bool
 }
@@ -132,7 +132,7 @@ func (w *Writer[T]) TakeNews(mayRepair func(table string) bool) News {
 			news.Tampered = append(news.Tampered, table)
 		}
 	}
-	news.Pending = len(w.held) > 0
+	news.Pending = slices.Sorted(maps.Keys(w.held))
 	return news
 }
 

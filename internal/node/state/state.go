@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -41,6 +42,8 @@ type Saved struct {
 	Peers   []subnet.Lease `json:"peers,omitempty"`
 	Uplinks []netip.Addr   `json:"uplinks,omitempty"`
 	Tunnels []string       `json:"tunnels,omitempty"`
+	// BridgeMAC is what the pods remember of their gateway.
+	BridgeMAC net.HardwareAddr `json:"bridgeMAC,omitempty"`
 	// NoOffload holds the tunnels on which the checksum offload was found turned off.
 	NoOffload map[string]bool `json:"noOffload,omitempty"`
 	// Files is what was put in the folders of particular runtimes.
