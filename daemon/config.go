@@ -12,7 +12,9 @@ import (
 	"time"
 
 	"twill/daemon/internal/cnifiles"
+	"twill/daemon/internal/flows"
 	"twill/daemon/internal/routing"
+	"twill/daemon/internal/sysctls"
 	"twill/internal/control/kubeapi"
 	"twill/internal/control/store"
 	"twill/internal/netfilter/firewall"
@@ -21,6 +23,9 @@ import (
 	"twill/subnet/kube"
 	"twill/svc"
 )
+
+// NoDrainDeadline, as the drain timeout, lets a removed endpoint keep its connections for as long as they last.
+const NoDrainDeadline = flows.NoDeadline
 
 // Config is how one node runs. Start from DefaultConfig, since fields may be added.
 type Config struct {
@@ -47,6 +52,7 @@ type Config struct {
 	MarkMask         uint32
 	// ConntrackPerCore raises the machine's limit on tracked connections. Zero leaves it alone.
 	ConntrackPerCore int
+	Conntrack        sysctls.Conntrack
 	// ChecksumOffload is that of the VXLAN devices.
 	ChecksumOffload Offload
 	// CountBytes adds each service's packets and bytes to the metrics, at a small cost to every packet.
@@ -173,5 +179,5 @@ func (c *Config) Check() error {
 			return fmt.Errorf(`--cni-chain: %q is not a JSON object with a type, such as {"type":"bandwidth"}`, text)
 		}
 	}
-	return nil
+	return c.Conntrack.Check()
 }

@@ -124,7 +124,8 @@ func (d *Daemon) Run(ctx context.Context) error {
 	// The rest of the machine. The CNI files come last, since they let pods start.
 	loop.Add(all, firewalls.New(env, firewalls.Inputs{Plan: router.Programmed(),
 		OthersChanged: router.OthersChanged(), Pods: pod.Pods(), ForwardRules: c.Routing.ForwardRules}))
-	loop.Add(all, sysctls.New(env, sysctls.Inputs{Node: node, Plan: router.Programmed(), ConntrackPerCore: c.ConntrackPerCore}))
+	loop.Add(all, sysctls.New(env, sysctls.Inputs{Node: node, Plan: router.Programmed(),
+		ConntrackPerCore: c.ConntrackPerCore, Conntrack: c.Conntrack}))
 	loop.Add(all, source.NewSaver(env, folder, services))
 	describer := loop.Add(all, intent.New(env, intent.Inputs{Node: node, Plan: plan, Self: self, Peers: peer.Directory(),
 		Services: services, Frontends: table, Paths: c.Paths, NodePortRanges: c.Routing.NodePortRanges, Kubernetes: kube}))

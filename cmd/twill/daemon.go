@@ -65,6 +65,7 @@ func newDaemonCommand() *cobra.Command {
 	cmd.Flags().SortFlags = false
 	f.addNodeFlags(cmd.Flags())
 	f.addServiceFlags(cmd.Flags())
+	f.addConntrackFlags(cmd.Flags())
 	f.addKubernetesFlags(cmd.Flags())
 	f.addFlannelOnlyFlags(cmd.Flags())
 	return cmd
@@ -107,13 +108,30 @@ func (f *daemonFlags) addServiceFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&r.Zone, "zone", "", "the node's `zone`, for services that prefer near endpoints")
 	flags.Var(listOf(&r.NodePortRanges, "cidrs", parsePrefix), "nodeport-addresses", "serve node ports only on the node's addresses in these ranges")
 	flags.BoolVar(&r.NodePortLoopback, "nodeport-loopback", false, "serve node ports on 127.0.0.1 too")
-	flags.DurationVar(&r.DrainTimeout, "drain-timeout", r.DrainTimeout, "how long a removed endpoint keeps its TCP and SCTP connections")
+	flags.DurationVar(&r.DrainTimeout, "drain-timeout", r.DrainTimeout, "how long a removed endpoint keeps its TCP and SCTP connections; on Kubernetes, no limit unless given")
 	flags.IntVar(&f.ConntrackPerCore, "conntrack-max-per-core", f.ConntrackPerCore, "raise the machine's limit on tracked connections to this `number` per core; 0 leaves it")
 	flags.Uint32Var(&f.MarkMask, "mark-mask", f.MarkMask, "the three `bits` of the packet mark that twill may use")
 	flags.Lookup("mark-mask").DefValue = "0x" + strconv.FormatUint(uint64(f.MarkMask), 16)
 	flags.Var(textValue(&f.ProxyHealth, "ip:port"), "healthz-bind-address", "where to serve kube-proxy's /healthz and /livez, as a rule 0.0.0.0:10256")
 	flags.Var(textValue(&f.ProxyMode, "ip:port"), "metrics-bind-address", "where to serve /metrics and kube-proxy's /proxyMode, such as 0.0.0.0:10249")
 	flags.BoolVar(&f.CountBytes, "metrics-service-bytes", false, "count each service's packets and bytes, beside its connections")
+}
+
+// addConntrackFlags names them as kube-proxy does.
+func (f *daemonFlags) addConntrackFlags(flags *pflag.FlagSet) {
+	c := &f.Conntrack
+	flags.IntVar(&c.Min, "conntrack-min", 0, "raise the machine's limit on tracked connections to at least this `number`")
+	timeout := func(into **time.Duration, name, of string) {
+		flags.Func(name, "`duration` for which "+of+" is tracked; 0 leaves the kernel's", func(text string) error {
+			d, err := time.ParseDuration(text)
+			*into = &d
+			return err
+		})
+	}
+	timeout(&c.TCPEstablished, "conntrack-tcp-timeout-established", "an idle TCP connection")
+	timeout(&c.TCPCloseWait, "conntrack-tcp-timeout-close-wait", "a half-closed TCP connection")
+	timeout(&c.UDP, "conntrack-udp-timeout", "an unanswered UDP flow")
+	timeout(&c.UDPStream, "conntrack-udp-timeout-stream", "an answered UDP flow")
 }
 
 func (f *daemonFlags) addKubernetesFlags(flags *pflag.FlagSet) {
@@ -138,10 +156,13 @@ func addKubeAPIFlags(flags *pflag.FlagSet, s *kubeapi.Settings) {
 	flags.StringVar(&s.Kubeconfig, "kubeconfig-file", "", "kubeconfig `file`, in place of the pod's service account")
 }
 
-// useKubernetesDefaults takes flanneld's name for the node, and kube-proxy's ports.
+// useKubernetesDefaults takes flanneld's name for the node, and kube-proxy's ports and patience with connections.
 func (f *daemonFlags) useKubernetesDefaults(flags *pflag.FlagSet) {
 	if name := os.Getenv("NODE_NAME"); name != "" && !flags.Changed("node-name") {
 		f.NodeName = name
+	}
+	if !flags.Changed("drain-timeout") {
+		f.Routing.DrainTimeout = daemon.NoDrainDeadline
 	}
 	if f.Routing.Engine == "off" {
 		return

@@ -98,7 +98,7 @@ func (c *Catalog) Watch(ctx context.Context, apply func(svc.Update), report func
 		kubeapi.Informer[*corev1.Service, *service]{
 			Group:    c.api.Core,
 			Resource: "services",
-			Labels:   "!" + svc.ProxyNameLabel,
+			Labels:   "!" + svc.ProxyNameLabel + ",!" + corev1.IsHeadlessService,
 			Example:  new(corev1.Service),
 			Trim:     c.config.convert,
 			Report:   reporter(0),

@@ -206,9 +206,12 @@ func TestServiceFaultsBecomeEvents(t *testing.T) {
 
 func TestServicesOfOthersAreLeft(t *testing.T) {
 	p := newPair(t)
-	s := p.Apply(t, labtest.Web("web", p.old))
-	p.Kube.Apply(t, strings.Replace(labtest.ServiceObject(s), `"metadata":{`, `"metadata":{"labels":{"`+svc.ProxyNameLabel+`":"other"},`, 1))
-	labtest.AwaitServers(t, p.client, web(s))
+	for _, label := range []string{svc.ProxyNameLabel, "service.kubernetes.io/headless"} {
+		s := p.Apply(t, labtest.Web("web", p.old))
+		labtest.AwaitServers(t, p.client, web(s), "old")
+		p.Kube.Apply(t, strings.Replace(labtest.ServiceObject(s), `"metadata":{`, `"metadata":{"labels":{"`+label+`":"other"},`, 1))
+		labtest.AwaitServers(t, p.client, web(s))
+	}
 }
 
 func TestAddedServiceCIDR(t *testing.T) {
@@ -236,6 +239,8 @@ func TestHealthPortFailsOnALeavingNode(t *testing.T) {
 		})
 	}
 	answers("/healthz", "200")
+	health := labtest.Get(t, p.Router, netip.AddrPortFrom(p.Nodes[0].Addrs[0], 10256), "/healthz")
+	labtest.Contains(t, strings.Join(strings.Fields(health), ""), `"status":{"IPv4":{"lastUpdated":"20`, `"healthy":true}}`)
 	p.Kube.Apply(t, `{apiVersion: v1, kind: Node, metadata: {name: node-1},
   spec: {podCIDR: 10.244.1.0/24, podCIDRs: [10.244.1.0/24], taints: [{key: ToBeDeletedByClusterAutoscaler, effect: NoSchedule}]}}`)
 	answers("/healthz", "503")

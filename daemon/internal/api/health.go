@@ -66,15 +66,26 @@ func (s *Server) proxyHandler() *http.ServeMux {
 	return mux
 }
 
+// familyHealth is kube-proxy's report on the rules of one address family.
+type familyHealth struct {
+	LastUpdated time.Time `json:"lastUpdated"`
+	Healthy     bool      `json:"healthy"`
+}
+
 // serveProxyHealth takes account of whether the node should get traffic, unless eligible is nil.
 func (s *Server) serveProxyHealth(w http.ResponseWriter, eligible *bool) {
+	updated := s.in.Router.LastUpdated()
+	rules := familyHealth{LastUpdated: updated, Healthy: !updated.IsZero() && !s.in.Router.FailingFor(proxyGrace)}
 	body := struct {
-		LastUpdated  time.Time `json:"lastUpdated"`
-		CurrentTime  time.Time `json:"currentTime"`
-		Healthy      bool      `json:"healthy"`
-		NodeEligible *bool     `json:"nodeEligible,omitempty"`
-	}{LastUpdated: s.in.Router.LastUpdated(), CurrentTime: time.Now(), NodeEligible: eligible}
-	body.Healthy = !body.LastUpdated.IsZero() && !s.in.Router.FailingFor(proxyGrace)
+		familyHealth
+		CurrentTime  time.Time               `json:"currentTime"`
+		NodeEligible *bool                   `json:"nodeEligible,omitempty"`
+		Status       map[string]familyHealth `json:"status,omitempty"`
+	}{familyHealth: rules, CurrentTime: time.Now(), NodeEligible: eligible, Status: map[string]familyHealth{}}
+	// One pass programs every family, so they are all as healthy.
+	for family := range s.in.Node.Last().Underlay {
+		body.Status[family.String()] = rules
+	}
 	status := http.StatusServiceUnavailable
 	if body.Healthy && (eligible == nil || *eligible) {
 		status = http.StatusOK

@@ -148,7 +148,14 @@ func (c *Cleaner) sweepLocked(f svc.Frontend) {
 	c.loop.Wake()
 }
 
+// NoDeadline is a drain timeout that never ends. It is far enough below the longest Duration to be added to.
+const NoDeadline = 100 * 365 * 24 * time.Hour
+
 func (c *Cleaner) drainLocked(p pairing) {
+	// A deadline is forgotten only when it has passed, so these would pile up.
+	if c.drain >= NoDeadline {
+		return
+	}
 	ends := time.Now().Add(c.drain)
 	c.deadlines[p] = ends
 	c.draining = append(c.draining, drain{p, ends})

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"runtime"
 	"slices"
 	"time"
 
@@ -28,6 +27,7 @@ type Inputs struct {
 	Plan *publish.Value[routing.Plan]
 	// ConntrackPerCore raises the machine's limit on tracked connections. Zero leaves it alone.
 	ConntrackPerCore int
+	Conntrack        Conntrack
 }
 
 // A Keeper looks at the settings twice a second, since the kernel announces no change to them.
@@ -69,7 +69,7 @@ func (k *Keeper) update(context.Context) (loop.Outcome, error) {
 		k.settings = nil
 		return loop.Unchanged, loop.ErrWaiting
 	}
-	k.settings = slices.Concat(forwarding(node), conntrack(k.in.ConntrackPerCore))
+	k.settings = slices.Concat(forwarding(node), k.in.Conntrack.settings(k.in.ConntrackPerCore))
 	for name, value := range plan.Sysctls() {
 		k.settings = append(k.settings, setting{name: name, value: value})
 	}
@@ -105,25 +105,3 @@ func forwarding(node lease.Node) (all []setting) {
 	}
 	return all
 }
-
-// conntrack raises what is too low for a node that translates services.
-func conntrack(perCore int) []setting {
-	atLeast := func(name kernel.Sysctl, value int) setting {
-		return setting{name: "net/netfilter/nf_conntrack_" + name, value: value, orMore: true}
-	}
-	settings := []setting{
-		// A segment outside the window would skip NAT, and the client would answer it with a reset.
-		atLeast("tcp_be_liberal", 1),
-		// An idle connection outlives TCP keep-alive, and a half-closed one a slow answer.
-		atLeast("tcp_timeout_established", 86400),
-		atLeast("tcp_timeout_close_wait", 3600),
-	}
-	if perCore > 0 {
-		limit := conntrackLimit(perCore, runtime.NumCPU())
-		settings = append(settings, atLeast("max", limit), atLeast("buckets", limit/4))
-	}
-	return settings
-}
-
-// conntrackLimit keeps to the bounds that kube-proxy does.
-func conntrackLimit(perCore, cores int) int { return min(max(perCore*cores, 1<<17), 1<<20) }

@@ -88,7 +88,7 @@ func (i Informer[O, T]) Run(ctx context.Context, c *Client) {
 		},
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 			options.Watch = true
-			w, err := request(options).Watch(ctx)
+			w, err := startWatch(ctx, request(options))
 			// A server that cannot stream a listing says so, and is then asked for a plain one.
 			if listing := options.SendInitialEvents != nil; ctx.Err() == nil && (!listing || err != nil && !isAnswer(err)) {
 				i.Report(c.Explain(err))
@@ -99,6 +99,18 @@ func (i Informer[O, T]) Run(ctx context.Context, c *Client) {
 	// The default pause grows to a minute, for which a node would ignore a server that is back.
 	pause := &wait.Backoff{Duration: 200 * time.Millisecond, Cap: 3 * time.Second, Factor: 2, Jitter: 1, Steps: math.MaxInt32}
 	cache.NewReflectorWithOptions(source, i.Example, sink[O, T](i), cache.ReflectorOptions{Name: i.Resource, Backoff: pause}).RunWithContext(ctx)
+}
+
+var errNoAnswer = errors.New("the connection timed out, or was closed without an answer")
+
+// startWatch makes one attempt. After a timeout or a reset, client-go would try ten times more, and then return
+// a watch that has ended and no error.
+func startWatch(ctx context.Context, request *rest.Request) (watch.Interface, error) {
+	w, err := request.MaxRetries(0).Watch(ctx)
+	if err == nil && reflect.TypeOf(w) == reflect.TypeOf(watch.NewEmptyWatch()) {
+		return nil, errNoAnswer
+	}
+	return w, err
 }
 
 func isAnswer(err error) bool { return errors.As(err, new(*apierrors.StatusError)) }

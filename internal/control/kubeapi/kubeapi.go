@@ -29,6 +29,8 @@ import (
 
 const (
 	requestTimeout = 15 * time.Second
+	// dialTimeout allows for two lost SYNs. With client-go's 30 s, an address that leads nowhere is reported late.
+	dialTimeout = 5 * time.Second
 	// accountDir is where a pod has its service account.
 	accountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
 )
@@ -59,6 +61,7 @@ func Open(s Settings) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	config.Dial = (&net.Dialer{Timeout: dialTimeout}).DialContext
 	return New(config)
 }
 

@@ -42,7 +42,8 @@ type Server struct {
 	// history holds each change. The first has the resource version 2, and those up to expired are forgotten.
 	history []event
 	expired int
-	away    bool
+	// failure, unless it is nil, is the fate of every request.
+	failure error
 	counts  map[string]int
 	// changed is closed, and replaced, after each change.
 	changed chan struct{}
@@ -90,7 +91,16 @@ func (s *Server) Put(o kubeapi.Object) { s.edit(func() { s.record("MODIFIED", o)
 func (s *Server) Delete(o kubeapi.Object) { s.edit(func() { s.record("DELETED", o) }) }
 
 // SetAway ends every watch and refuses every request, or ends that.
-func (s *Server) SetAway(away bool) { s.edit(func() { s.away = away }) }
+func (s *Server) SetAway(away bool) {
+	if away {
+		s.Fail(errors.New("the server is away"))
+	} else {
+		s.Fail(nil)
+	}
+}
+
+// Fail ends every watch and has every request fail with an error, or with nil ends that.
+func (s *Server) Fail(err error) { s.edit(func() { s.failure = err }) }
 
 // Expire forgets the changes so far, so that a watch that has missed one must list again.
 func (s *Server) Expire() { s.edit(func() { s.expired = len(s.history) }) }
@@ -131,8 +141,8 @@ func (s *Server) RoundTrip(r *http.Request) (*http.Response, error) {
 	defer s.mu.Unlock()
 	resource, query := path.Base(r.URL.Path), r.URL.Query()
 	switch {
-	case s.away:
-		return nil, errors.New("the server is away")
+	case s.failure != nil:
+		return nil, s.failure
 	case r.Method == http.MethodPatch:
 		return s.patchNode(path.Base(path.Dir(r.URL.Path)), r.Body)
 	case s.objects[resource] == nil:
@@ -180,7 +190,7 @@ func (s *Server) stream(ctx context.Context, w io.WriteCloser, resource string, 
 	defer w.Close()
 	for ctx.Err() == nil {
 		s.mu.Lock()
-		events, away, changed := s.history[next:], s.away, s.changed
+		events, away, changed := s.history[next:], s.failure != nil, s.changed
 		s.mu.Unlock()
 		if away {
 			return
