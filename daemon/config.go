@@ -24,7 +24,7 @@ import (
 	"twill/svc"
 )
 
-// NoDrainDeadline, as the drain timeout, lets a removed endpoint keep its connections for as long as they last.
+// NoDrainDeadline is a drain timeout that lets a removed endpoint keep its connections for as long as they last.
 const NoDrainDeadline = flows.NoDeadline
 
 // Config is how one node runs. Start from DefaultConfig, since fields may be added.

@@ -6,6 +6,8 @@ kind: DaemonSet
 metadata:
   name: twill-back
   namespace: kube-system
+  labels: {app.kubernetes.io/part-of: twill, app.kubernetes.io/managed-by: Helm}
+  annotations: {meta.helm.sh/release-name: "twill", meta.helm.sh/release-namespace: "kube-system"}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: twill-back}
@@ -17,11 +19,10 @@ spec:
       automountServiceAccountToken: false
       # Twill programs the node's own network, and must start before there is any other.
       hostNetwork: true
-      # It looks for a flanneld or kube-proxy that still runs, so as not to fight it.
+      # It looks for the kubelet, and for a flanneld or kube-proxy that still runs, so as not to fight it.
       hostPID: true
-      priorityClassName: system-node-critical
-      tolerations:
-        - operator: Exists
+      priorityClassName: "system-node-critical"
+      tolerations: [{"operator":"Exists"}]
       initContainers:
         - name: back
           image: "localhost/twill:0.1.0"
@@ -33,8 +34,8 @@ spec:
             - "--cni-bin-dir=/opt/cni/bin"
             - "--cni-conf-dir=/etc/cni/net.d"
           securityContext:
-            allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
             seccompProfile: {type: RuntimeDefault}
             # The default SELinux type may not write the node's CNI folders.
             seLinuxOptions: {type: spc_t}

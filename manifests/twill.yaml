@@ -5,12 +5,16 @@ kind: ServiceAccount
 metadata:
   name: twill
   namespace: kube-system
+  labels: {app.kubernetes.io/part-of: twill, app.kubernetes.io/managed-by: Helm}
+  annotations: {meta.helm.sh/release-name: "twill", meta.helm.sh/release-namespace: "kube-system"}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: twill
   namespace: kube-system
+  labels: {app.kubernetes.io/part-of: twill, app.kubernetes.io/managed-by: Helm}
+  annotations: {meta.helm.sh/release-name: "twill", meta.helm.sh/release-namespace: "kube-system"}
 data:
   # Flags of `twill daemon`. After a change: kubectl -n kube-system rollout restart daemonset twill
   twill.yaml: |
@@ -22,6 +26,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: twill
+  labels: {app.kubernetes.io/part-of: twill, app.kubernetes.io/managed-by: Helm}
+  annotations: {meta.helm.sh/release-name: "twill", meta.helm.sh/release-namespace: "kube-system"}
 rules:
   - {apiGroups: [""], resources: [nodes, services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
@@ -36,6 +42,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: twill
+  labels: {app.kubernetes.io/part-of: twill, app.kubernetes.io/managed-by: Helm}
+  annotations: {meta.helm.sh/release-name: "twill", meta.helm.sh/release-namespace: "kube-system"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: twill}
 subjects:
   - {kind: ServiceAccount, name: twill, namespace: kube-system}
@@ -45,33 +53,63 @@ kind: DaemonSet
 metadata:
   name: twill
   namespace: kube-system
+  labels: {app.kubernetes.io/part-of: twill, app.kubernetes.io/managed-by: Helm}
+  annotations: {meta.helm.sh/release-name: "twill", meta.helm.sh/release-namespace: "kube-system"}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: twill}
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 1}
+  updateStrategy: {"rollingUpdate":{"maxUnavailable":1},"type":"RollingUpdate"}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: twill}
-      annotations: {twill/settings: "332923d7592d85bf"}
+      labels:
+        app.kubernetes.io/name: twill
+      annotations:
+        kubectl.kubernetes.io/default-container: twill
+        twill/settings: 332923d7592d85bf
     spec:
       serviceAccountName: twill
       # Twill programs the node's own network, and must start before there is any other.
       hostNetwork: true
-      # It looks for a flanneld or kube-proxy that still runs, so as not to fight it.
+      # It looks for the kubelet, and for a flanneld or kube-proxy that still runs, so as not to fight it.
       hostPID: true
-      priorityClassName: system-node-critical
-      tolerations:
-        - operator: Exists
+      priorityClassName: "system-node-critical"
+      tolerations: [{"operator":"Exists"}]
+      # The label twill is for a takeover node by node, and the ways back and out.
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: kubernetes.io/os, operator: In, values: [linux]}
-                  # For a takeover node by node, and the ways back and out.
-                  - {key: twill, operator: NotIn, values: ["off", back, reset]}
+            - matchExpressions:
+              - key: kubernetes.io/os
+                operator: In
+                values:
+                - linux
+              - key: twill
+                operator: NotIn
+                values:
+                - "off"
+                - back
+                - reset
+      initContainers:
+        # The API server's cluster IP does not work before twill does. This copies its own address, and nothing
+        # else, from the kubelet's kubeconfig.
+        - name: find-api-server
+          image: "localhost/twill:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - find-api-server
+            - --root=/host
+            - --out=/etc/kubernetes/kubelet.conf
+          resources: {"requests":{"cpu":"50m","memory":"64Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {type: spc_t}
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+          volumeMounts:
+            - {name: node, mountPath: /host, readOnly: true}
+            - {name: api-server, mountPath: /etc/kubernetes}
       containers:
         - name: twill
           image: "localhost/twill:0.1.0"
@@ -86,7 +124,7 @@ spec:
             - "--cni-bin-dir=/opt/cni/bin"
             - "--cni-conf-dir=/etc/cni/net.d"
           env:
-            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 7119, path: /readyz}
             periodSeconds: 2
@@ -97,8 +135,8 @@ spec:
             failureThreshold: 6
           resources: {"requests":{"cpu":"50m","memory":"64Mi"}}
           securityContext:
-            allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
             seccompProfile: {type: RuntimeDefault}
             # The default SELinux type may not write the node's CNI folders.
             seLinuxOptions: {type: spc_t}
@@ -120,7 +158,7 @@ spec:
             - {name: cni-bin, mountPath: "/opt/cni/bin"}
             - {name: cni-conf, mountPath: "/etc/cni/net.d"}
             - {name: sysctls, mountPath: /host/proc/sys/net}
-            - {name: kubelet-config, mountPath: /etc/kubernetes/kubelet.conf, readOnly: true}
+            - {name: api-server, mountPath: /etc/kubernetes, readOnly: true}
             - {name: programs, mountPath: /host/usr, readOnly: true}
             - {name: xtables-lock, mountPath: /host/run/xtables.lock}
             - {name: tun, mountPath: /dev/net}
@@ -135,8 +173,10 @@ spec:
         - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
         # A container's own /proc/sys is read-only. This opens the network's settings, and no others.
         - {name: sysctls, hostPath: {path: /proc/sys/net, type: Directory}}
-        # The API server's cluster IP does not work before twill does, so its address is read from one of these.
-        - {name: kubelet-config, hostPath: {path: "/etc/kubernetes/kubelet.conf"}}
+        # Only the init container sees the node's files.
+        - {name: node, hostPath: {path: /, type: Directory}}
+        - {name: api-server, emptyDir: {}}
+        # It has the API server's address too.
         - {name: kube-proxy, configMap: {name: kube-proxy, optional: true}}
         # Legacy iptables has no netlink interface, so the node's own program reads and removes those rules.
         - {name: programs, hostPath: {path: /usr, type: Directory}}

@@ -22,6 +22,7 @@ import (
 type migrateFlags struct {
 	daemon.BackOptions
 	check, back bool
+	helm        bool
 	api         kubeapi.Settings
 	proxyConfig string
 }
@@ -42,6 +43,7 @@ func newMigrateCommand() *cobra.Command {
 	addKubeAPIFlags(flags, &f.api)
 	flags.Lookup("kubeconfig-file").Usage = "kubeconfig `file`; by default the one that kubectl uses"
 	flags.StringVar(&f.proxyConfig, "kube-proxy-config", "", "`file` of kube-proxy's config, if that is not in its ConfigMap")
+	flags.BoolVar(&f.helm, "helm", false, "print steps that install the Helm chart, and not the plain manifests")
 	output := addOutputFlag(flags)
 	flags.BoolVar(&f.back, "back", false, "hand this node back")
 	flags.DurationVar(&f.Wait, "wait", 0, "keep twill's rules at work for up to this long, until flannel and kube-proxy have installed theirs")
@@ -49,6 +51,7 @@ func newMigrateCommand() *cobra.Command {
 	addPathFlags(flags, &f.Paths)
 	cmd.MarkFlagsOneRequired("check", "back")
 	cmd.MarkFlagsMutuallyExclusive("check", "back")
+	cmd.MarkFlagsMutuallyExclusive("helm", "back")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if f.back {
 			f.Waiting = func(why string) { cmd.PrintErrln("Waiting:", printable(why)) }
@@ -74,6 +77,7 @@ func newMigrateCommand() *cobra.Command {
 
 func (f *migrateFlags) report(cmd *cobra.Command) (*migrate.Report, error) {
 	report := migrate.NewReport()
+	report.Helm = f.helm
 	home, _ := os.UserHomeDir() // Without one there is no kubeconfig in it.
 	for _, path := range append(filepath.SplitList(os.Getenv("KUBECONFIG")), filepath.Join(home, ".kube/config")) {
 		if f.api.Kubeconfig == "" && statefile.Exists(path) {
@@ -113,7 +117,16 @@ func (f *migrateFlags) report(cmd *cobra.Command) (*migrate.Report, error) {
 
 func printReport(w io.Writer, r *migrate.Report) error {
 	var b page
-	if len(r.Blockers) == 0 {
+	switch r.Stage {
+	case migrate.UnderWay:
+		b.WriteString("The takeover is under way. Only the steps that remain are listed.\n")
+	case migrate.AllMoved:
+		b.WriteString("Twill runs on every node, and the old programs are still installed.\n")
+	case migrate.Finished:
+		b.WriteString("The takeover is finished: twill runs on every node.\n")
+	case migrate.NotStarted:
+	}
+	if len(r.Blockers) == 0 && r.Stage != migrate.Finished {
 		b.WriteString("Nothing stands in the way.\n")
 	}
 	for _, section := range []struct {

@@ -7,12 +7,15 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/daemon"
+	"twill/internal/control/kubeapi"
 	"twill/internal/node/layout"
+	"twill/internal/node/state"
 	"twill/internal/provision/setup"
 )
 
 func newResetCommand() *cobra.Command {
 	var o daemon.ResetOptions
+	api := daemon.DefaultConfig().Kubernetes.API
 	cmd := &cobra.Command{
 		Use:   "reset",
 		Short: "Remove everything that twill made on this node",
@@ -31,6 +34,7 @@ func newResetCommand() *cobra.Command {
 					return errors.Join(setup.DaemonUnit.Remove(), setup.ServerUnit.Remove())
 				}
 			}
+			saved := state.Peek(o.Paths)
 			kept, err := daemon.Reset(cmd.Context(), o)
 			if paused {
 				err = errors.Join(err, setup.DaemonUnit.Resume())
@@ -41,6 +45,9 @@ func newResetCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if saved.Kubernetes && saved.Served() {
+				removeCondition(cmd, api, saved.Lease.Node)
+			}
 			err = setup.RemoveConfig(setup.ConfigPath(o.Paths.StateDir))
 			_ = os.Remove(o.Paths.StateDir) // Unless it holds something of the operator's.
 			cmd.PrintErrln("Twill is removed from this node.")
@@ -50,5 +57,18 @@ func newResetCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&o.Force, "force", false, "go on although pods are running, the store cannot be reached, or this is the last server")
 	addPathFlags(cmd.Flags(), &o.Paths)
 	addStoreFlags(cmd.Flags(), &o.Store)
+	addKubeAPIFlags(cmd.Flags(), &api)
 	return cmd
+}
+
+// removeCondition does not fail a reset, which must also work on a machine whose cluster is gone.
+func removeCondition(cmd *cobra.Command, settings kubeapi.Settings, node string) {
+	api, err := kubeapi.Open(settings)
+	if err == nil {
+		err = api.RemoveCondition(cmd.Context(), node)
+	}
+	if err != nil {
+		cmd.PrintErrf("The Node may still say %s: %s. To remove that, run:\n  kubectl patch node %s --subresource status -p '%s'\n",
+			kubeapi.UpReason, printable(err.Error()), printable(node), kubeapi.RemoveConditionPatch)
+	}
 }

@@ -29,6 +29,6 @@ func newRoot() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	root.AddCommand(newVersionCommand(), newManualCommand(), newIdleCommand())
+	root.AddCommand(newVersionCommand(), newManualCommand(), newIdleCommand(), newFindServerCommand())
 	return root
 }

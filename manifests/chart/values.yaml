@@ -3,7 +3,9 @@ image:
   repository: localhost/twill
   tag: ""
   pullPolicy: IfNotPresent
+  # An older name of imagePullSecrets.
   pullSecrets: []
+imagePullSecrets: []
 
 # Flags of `twill daemon`, such as `services: "off"` beside kube-proxy, or `external-ip-ranges: none`.
 settings:
@@ -16,12 +18,15 @@ network: {}
 host:
   cniBinDir: /opt/cni/bin
   cniConfDir: /etc/cni/net.d
-  # Only the API server's address is read from it. With "", set kube-api-url in the settings.
-  kubeletConfig: /etc/kubernetes/kubelet.conf
+  # The kubelet's kubeconfig, of which only the API server's address is read. With auto, the running kubelet
+  # says where it is. With "", the node's files are not mounted, and the settings need kube-api-url.
+  kubeletConfig: auto
   # Lets twill run the node's own iptables-legacy. Turn it off where no node has legacy rules.
   legacyIptables: true
   # The udp backend needs it, and so does wireguard on a kernel without its own.
   tun: true
+  # Runs the daemon privileged. Some versions of runc and crun let no other container open /dev/net/tun.
+  privileged: false
   # Lets twill load kernel modules. Turn it off where each node loads br_netfilter at boot, and ip_vs_lblc or ip_vs_lblcr if you use them.
   modules: true
   # Lets twill load the fast path. Backend.FastPath in the network above implies it.
@@ -33,6 +38,29 @@ back: false
 reset: false
 
 healthPort: 7119
+# How many nodes are upgraded at once, unless updateStrategy is given.
 maxUnavailable: 1
+updateStrategy: {}
+minReadySeconds: 0
 resources:
   requests: {cpu: 50m, memory: 64Mi}
+
+priorityClassName: system-node-critical
+# These replace the default, which tolerates everything. A node is not ready until twill runs on it.
+tolerations:
+  - operator: Exists
+nodeSelector: {}
+# Twill adds its own requirements to each term: Linux, and no label twill=off, back or reset.
+affinity: {}
+podLabels: {}
+podAnnotations: {}
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# For the Prometheus Operator. It opens the metrics, which have no authentication, on port 10249 of each node.
+podMonitor:
+  enabled: false
+  interval: ""
+  labels: {}

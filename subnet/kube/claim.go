@@ -11,10 +11,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"twill/internal/control/kubeapi"
 	"twill/subnet"
 )
-
-const readyReason = "TwillIsUp"
 
 // cidrRemedy is the cure for a Node without a pod CIDR.
 const cidrRemedy = "start kube-controller-manager with --allocate-node-cidrs=true and --cluster-cidr=%s (with kubeadm, networking.podSubnet), " +
@@ -116,7 +115,7 @@ func (r *Registry) patch(v view, lease subnet.Lease) []byte {
 	}
 	if now := metav1.Now(); v.ready && r.config.SetCondition && !self.networkUp {
 		patch.Status.Conditions = []corev1.NodeCondition{{
-			Type: corev1.NodeNetworkUnavailable, Status: corev1.ConditionFalse, Reason: readyReason, Message: "Twill is running on this node",
+			Type: corev1.NodeNetworkUnavailable, Status: corev1.ConditionFalse, Reason: kubeapi.UpReason, Message: "Twill is running on this node",
 			LastHeartbeatTime: now, LastTransitionTime: now,
 		}}
 	}

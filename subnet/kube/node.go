@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"twill/internal/control/kubeapi"
 	"twill/subnet"
 )
 
@@ -67,11 +68,9 @@ type node struct {
 func (p prefix) trim(n *corev1.Node) *node {
 	t := &node{
 		name: n.Name, uid: n.UID, created: n.CreationTimestamp.Time, notes: map[string]string{}, adopted: n.Annotations[adoptedAnnotation],
-		zone:    n.Labels[corev1.LabelTopologyZone],
-		leaving: n.DeletionTimestamp != nil || slices.ContainsFunc(n.Spec.Taints, func(t corev1.Taint) bool { return t.Key == autoscalerTaint }),
-		networkUp: slices.ContainsFunc(n.Status.Conditions, func(c corev1.NodeCondition) bool {
-			return c.Type == corev1.NodeNetworkUnavailable && c.Status == corev1.ConditionFalse && c.Reason == readyReason
-		}),
+		zone:      n.Labels[corev1.LabelTopologyZone],
+		leaving:   n.DeletionTimestamp != nil || slices.ContainsFunc(n.Spec.Taints, func(t corev1.Taint) bool { return t.Key == autoscalerTaint }),
+		networkUp: kubeapi.SaysTwillIsUp(n),
 	}
 	for key, value := range n.Annotations {
 		if name, ok := strings.CutPrefix(key, string(p)); ok {

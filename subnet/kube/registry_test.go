@@ -137,7 +137,7 @@ func TestClaimAndHold(t *testing.T) {
 		c.registry.Ready()
 		c.want("ended, failed false")
 		claim()
-		if got := c.Node("self").Status.Conditions; len(got) != 1 || got[0].Reason != readyReason {
+		if got := c.Node("self").Status.Conditions; len(got) != 1 || got[0].Reason != "TwillIsUp" {
 			t.Errorf("the conditions are %v", got)
 		}
 		c.SetAway(true)

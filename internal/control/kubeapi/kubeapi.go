@@ -120,8 +120,8 @@ func (s Settings) findServer() string {
 		if err != nil {
 			continue
 		}
-		if current := config.Contexts[config.CurrentContext]; current != nil && config.Clusters[current.Cluster] != nil {
-			return config.Clusters[current.Cluster].Server
+		if cluster := currentCluster(config); cluster != nil {
+			return cluster.Server
 		}
 	}
 	if host := os.Getenv("KUBERNETES_SERVICE_HOST"); host != "" {
@@ -133,7 +133,7 @@ func (s Settings) findServer() string {
 // Explain adds the server's address to an error of a request, and the remedy. It keeps nil. The
 // result is a subnet.ErrUnreachable.
 func (c *Client) Explain(err error) error {
-	remedy := "check that it runs"
+	remedy := "check that it runs, or give its address with the setting kube-api-url"
 	switch host := os.Getenv("KUBERNETES_SERVICE_HOST"); {
 	case err == nil || errors.Is(err, context.Canceled):
 		return err

@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -66,9 +68,17 @@ func (b *Bed) Flanneld(t testing.TB, n *lab.Node) *exec.Cmd {
 // StartKubeProxy runs the real kube-proxy on a node, until the test ends or stop is called.
 func (k *Kube) StartKubeProxy(t testing.TB, n *lab.Node, mode string, flags ...string) (pid int, stop func()) {
 	t.Helper()
+	var networks []string
+	for _, addr := range k.cluster.Stack.Pick("10.244.0.0", "fd00:10:244::") {
+		bits := 16
+		if addr.Is6() {
+			bits = 56
+		}
+		networks = append(networks, netip.PrefixFrom(addr, bits).String())
+	}
 	// The limit on tracked connections is the real machine's.
 	proxy := exec.Command(KubeProgram(t, "kube-proxy"), append(flags, "--kubeconfig", k.Kubeconfig("kube-proxy"), "--proxy-mode", mode,
-		"--hostname-override", n.Name, "--cluster-cidr=10.244.0.0/16", "--conntrack-max-per-core=0", "--oom-score-adj=0")...)
+		"--hostname-override", n.Name, "--cluster-cidr", strings.Join(networks, ","), "--conntrack-max-per-core=0", "--oom-score-adj=0")...)
 	log := new(bytes.Buffer)
 	proxy.Stderr, proxy.SysProcAttr = log, &syscall.SysProcAttr{Setpgid: true}
 	Check(t, n.Do(proxy.Start))

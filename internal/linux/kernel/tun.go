@@ -11,7 +11,10 @@ import (
 // packet. A device that it has to make outlives the process. Its flags must be the same every time.
 func OpenTUN(name string, flags uint16) (int, error) {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
-	if err != nil {
+	if errors.Is(err, unix.EPERM) {
+		return 0, fmt.Errorf("open /dev/net/tun: %w; the runtime keeps that device from this container: "+
+			"upgrade runc or crun, or set host.privileged in the chart", err)
+	} else if err != nil {
 		return 0, fmt.Errorf("open /dev/net/tun: %w; load the tun module and give the daemon that device", err)
 	}
 	if err = tunRequest(fd, unix.TUNSETIFF, name, unix.IFF_TUN|unix.IFF_NO_PI|unix.IFF_VNET_HDR|flags); err == nil {

@@ -3,45 +3,114 @@ package migrate
 import (
 	"cmp"
 	"context"
-	"encoding/json"
-	"fmt"
-	"slices"
+	"net/netip"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/yaml"
 
 	"twill/internal/control/kubeapi"
 	"twill/subnet"
 	"twill/subnet/kube"
 )
 
+// A cluster is what a check reads from the API server.
+type cluster struct {
+	maps          kube.ConfigMaps
+	nodes         []corev1.Node
+	services      []corev1.Service
+	serviceRanges []netip.Prefix
+	daemonSets    []daemonSet
+	policies      int
+	// keepsProxy says that twill is installed with its services off, so that kube-proxy must stay.
+	keepsProxy bool
+}
+
 // CheckCluster adds what the API server shows, and the steps. It reads kube-proxy's config unless one was given.
 func (r *Report) CheckCluster(ctx context.Context, api *kubeapi.Client) error {
-	maps, err := kube.ReadConfigMaps(ctx, api)
-	if err != nil {
-		return err
+	c, err := readCluster(ctx, api)
+	if err == nil {
+		r.checkCluster(c)
 	}
-	if maps.KubeProxy != "" && len(r.Settings) == 0 {
-		if err := r.ReadProxyConfig([]byte(maps.KubeProxy)); err != nil {
+	return err
+}
+
+func readCluster(ctx context.Context, api *kubeapi.Client) (_ *cluster, err error) {
+	var (
+		c        cluster
+		nodes    corev1.NodeList
+		services corev1.ServiceList
+		policies networkingv1.NetworkPolicyList
+		ranges   networkingv1.ServiceCIDRList
+	)
+	if c.maps, err = kube.ReadConfigMaps(ctx, api); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(
+		api.Do(ctx, api.Core.Get().Resource("nodes"), &nodes),
+		api.Do(ctx, api.Core.Get().Resource("services"), &services),
+		api.Do(ctx, api.Networking.Get().Resource("networkpolicies"), &policies),
+	); err != nil {
+		return nil, err
+	}
+	c.nodes, c.services, c.policies = nodes.Items, services.Items, len(policies.Items)
+	_ = api.Do(ctx, api.Networking.Get().Resource("servicecidrs"), &ranges) // There are none before Kubernetes 1.33.
+	for _, item := range ranges.Items {
+		for _, text := range item.Spec.CIDRs {
+			if prefix, err := netip.ParsePrefix(text); err == nil {
+				c.serviceRanges = append(c.serviceRanges, prefix)
+			}
+		}
+	}
+	if c.daemonSets, err = listDaemonSets(ctx, api); err != nil {
+		return nil, err
+	}
+	for _, d := range c.daemonSets {
+		if d.container("twill") != nil {
+			text, err := api.ConfigMap(ctx, d.Metadata.Namespace, "twill", "twill.yaml")
+			c.keepsProxy = hasServicesOff(text)
+			return &c, err
+		}
+	}
+	return &c, nil
+}
+
+func hasServicesOff(settings string) bool {
+	var s struct{ Services any }
+	// This parser reads a bare off as false.
+	return yaml.Unmarshal([]byte(settings), &s) == nil && (s.Services == "off" || s.Services == false)
+}
+
+func (r *Report) checkCluster(c *cluster) {
+	if c.maps.KubeProxy != "" && len(r.Settings) == 0 && !c.keepsProxy {
+		if err := r.ReadProxyConfig([]byte(c.maps.KubeProxy)); err != nil {
 			add(&r.Warnings, "No settings were taken from %v.", err)
 		}
 	}
-	var (
-		nodes    corev1.NodeList
-		policies networkingv1.NetworkPolicyList
-	)
-	if err := cmp.Or(api.Do(ctx, api.Core.Get().Resource("nodes"), &nodes), api.Do(ctx, api.Networking.Get().Resource("networkpolicies"), &policies)); err != nil {
-		return err
+	if c.policies > 0 {
+		add(&r.Warnings, "The cluster has %d NetworkPolicies, which only such a controller enforces.", c.policies)
 	}
-	if len(policies.Items) > 0 {
-		add(&r.Warnings, "The cluster has %d NetworkPolicies, which only such a controller enforces.", len(policies.Items))
+	p := r.checkDaemonSets(c)
+	r.planSteps(p)
+	switch {
+	case r.Stage == Finished:
+		r.Changes = []string{}
+		return
+	case r.Stage == NotStarted && len(p.old) == 0:
+		add(&r.Warnings, "No DaemonSet runs flannel or kube-proxy. If they run otherwise, as in k3s, stop them on each node when you label it.")
+	case len(p.old) == 0:
+		add(&r.Warnings, "Twill does not run on %s, and no DaemonSet of flannel or kube-proxy is left to serve them.", quoted(p.left))
 	}
-	r.checkNodes(nodes.Items, r.checkFlannel(maps.Flannel))
-	sets, err := listDaemonSets(ctx, api)
-	r.checkDaemonSets(sets)
-	return err
+	var network subnet.Config
+	// Once twill has nodes, it has a config, and flannel's may be gone.
+	if c.maps.Flannel != "" || len(p.moved) == 0 {
+		network = r.checkFlannel(c.maps.Flannel)
+	}
+	r.checkNodes(c.nodes, network)
+	if !c.keepsProxy {
+		r.noteDifferences(c, network)
+	}
 }
 
 func (r *Report) checkFlannel(text string) subnet.Config {
@@ -69,7 +138,7 @@ func (r *Report) checkNodes(nodes []corev1.Node, network subnet.Config) {
 	for _, n := range nodes {
 		backend, managed := n.Annotations[kube.FlannelPrefix+"/backend-type"]
 		switch {
-		case cmp.Or(n.Labels[corev1.LabelOSStable], "linux") != "linux":
+		case !isLinux(n):
 			foreign = append(foreign, n.Name)
 		case n.Spec.PodCIDR == "":
 			bare = append(bare, n.Name)
@@ -88,62 +157,25 @@ func (r *Report) checkNodes(nodes []corev1.Node, network subnet.Config) {
 	}
 }
 
-// daemonSet is the little that is read of one, which saves linking its API group.
-type daemonSet struct {
-	Metadata metav1.ObjectMeta
-	Spec     struct{ Template corev1.PodTemplateSpec }
-}
+func isLinux(n corev1.Node) bool { return cmp.Or(n.Labels[corev1.LabelOSStable], "linux") == "linux" }
 
-func listDaemonSets(ctx context.Context, api *kubeapi.Client) ([]daemonSet, error) {
-	text, err := api.Core.Get().AbsPath("/apis/apps/v1/daemonsets").SetHeader("Accept", "application/json").DoRaw(ctx)
-	if err != nil {
-		return nil, api.Explain(err)
-	}
-	var list struct{ Items []daemonSet }
-	err = json.Unmarshal(text, &list)
-	return list.Items, err
-}
-
-func (r *Report) checkDaemonSets(sets []daemonSet) {
-	var fence, remove []string
-	for _, d := range sets {
-		has := func(names ...string) bool {
-			return slices.ContainsFunc(d.Spec.Template.Spec.Containers, func(c corev1.Container) bool { return slices.Contains(names, c.Name) })
-		}
+// checkDaemonSets finds twill's, those that it replaces, and those that it cannot.
+func (r *Report) checkDaemonSets(c *cluster) *progress {
+	p := &progress{hasProxyConfig: c.maps.KubeProxy != "" && !c.keepsProxy}
+	for _, d := range c.daemonSets {
 		switch name := d.Metadata.Name; {
-		case has("calico-node", "cilium-agent", "kube-multus", "weave"):
+		case d.container("calico-node", "cilium-agent", "kube-multus", "weave") != nil:
 			add(&r.Blockers, "The DaemonSet %s/%s runs another CNI plugin than flannel's, whose pods twill cannot adopt.", d.Metadata.Namespace, name)
-		case has("kube-flannel", "kube-proxy") && !strings.Contains(name, "windows"):
-			kubectl := fmt.Sprintf("kubectl -n %s %%s daemonset %s", d.Metadata.Namespace, name)
-			fence, remove = append(fence, fmt.Sprintf(kubectl, "patch")+" -p '"+d.fencePatch()+"'"), append(remove, fmt.Sprintf(kubectl, "delete"))
+		case strings.Contains(name, "windows"):
+		case d.container("twill") != nil:
+			p.twill = &d
+		case d.container("kube-flannel") != nil:
+			p.old, p.hasFlannel = append(p.old, d), true
+		case d.container("kube-proxy") != nil && !c.keepsProxy:
+			p.old = append(p.old, d)
+			r.noteProxyFlags(d.container("kube-proxy"))
 		}
 	}
-	if len(fence) == 0 {
-		add(&r.Warnings, "No DaemonSet runs flannel or kube-proxy. If they run otherwise, as in k3s, stop them on each node when you label it.")
-	}
-	r.Steps = []Step{
-		{"Keep twill off every node for now.", []string{"kubectl label nodes --all twill=off"}},
-		{"Keep flannel and kube-proxy to the nodes that twill does not have. OnDelete stops this from restarting them.", fence},
-		{"Install twill, with any settings above in its ConfigMap. Nothing runs yet.", []string{"kubectl apply -f manifests/twill.yaml -f manifests/twill-back.yaml"}},
-		{"Take over one node at a time, and wait until its twill pod is ready.", []string{"kubectl label node NODE twill=on --overwrite"}},
-		{"To hand a node back, label it, and wait until its twill-back pod is ready.", []string{"kubectl label node NODE twill=back --overwrite"}},
-		{"When all nodes are done, remove the old programs.", append(remove, "kubectl -n kube-system delete configmap kube-proxy --ignore-not-found")},
-		{"With kubeadm, keep upgrades from bringing kube-proxy back. They skip it once its ConfigMap is gone; from 1.31 also add `proxy: {disabled: true}` to the ClusterConfiguration.",
-			[]string{"kubectl -n kube-system edit configmap kubeadm-config"}},
-	}
-}
-
-// fencePatch adds a requirement to each of the DaemonSet's own terms, of which a node must meet any one.
-func (d daemonSet) fencePatch() string {
-	terms := []corev1.NodeSelectorTerm{{}}
-	if a := d.Spec.Template.Spec.Affinity; a != nil && a.NodeAffinity != nil && a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution != nil {
-		terms = a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms
-	}
-	for i, term := range terms {
-		others := slices.DeleteFunc(term.MatchExpressions, func(e corev1.NodeSelectorRequirement) bool { return e.Key == "twill" })
-		terms[i].MatchExpressions = slices.Concat(others, []corev1.NodeSelectorRequirement{{Key: "twill", Operator: corev1.NodeSelectorOpIn, Values: []string{"off", "back"}}})
-	}
-	text, _ := json.Marshal(terms) // Strings always can be.
-	return `{"spec":{"updateStrategy":{"type":"OnDelete","rollingUpdate":null},"template":{"spec":{"affinity":{"nodeAffinity":` +
-		`{"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":` + strings.ReplaceAll(string(text), "'", `\u0027`) + `}}}}}}}`
+	p.sortNodes(c.nodes)
+	return p
 }

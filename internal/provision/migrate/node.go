@@ -18,6 +18,11 @@ func IsNode(p layout.Paths) bool { return statefile.Exists(p.SubnetFile) }
 
 // CheckNode adds what only this machine can show.
 func (r *Report) CheckNode(p layout.Paths) error {
+	r.hasNode = statefile.Exists(p.Conflist())
+	if r.hasNode {
+		add(&r.Changes, "Twill already has this node.")
+		return nil
+	}
 	found, err := foreign.Survey()
 	if err != nil {
 		return err
@@ -64,7 +69,7 @@ func (r *Report) checkPods(p layout.Paths) error {
 	}
 	add(&r.Changes, "Twill adopts this node's %s, its tunnel and subnet, and %d pods with %d host ports.", layout.Bridge, len(pods), hostPorts)
 	ports, err := bridge.Ports()
-	if unknown := len(ports) - len(pods); unknown > 0 && !statefile.Exists(p.Conflist()) {
+	if unknown := len(ports) - len(pods); unknown > 0 {
 		add(&r.Warnings, "%d pods on this node are not in the runtime's CNI cache. They go on working, and portmap keeps their host ports even after they end.", unknown)
 	}
 	return err
@@ -86,10 +91,16 @@ func (r *Report) WithoutCluster() {
 		add(&r.Blockers, "This is a Kubernetes node, and with no kubeconfig its cluster was not checked. Give --kubeconfig-file, or run this where kubectl works.")
 		return
 	}
-	r.Steps = []Step{
-		{Text: "On one node at a time, stop flanneld, and start twill with the same flags.", Commands: []string{"systemctl disable --now flanneld", "twill daemon FLAGS"}},
-		{Text: "To hand a node back, stop twill, run this, and start flanneld.", Commands: []string{"twill migrate --back"}},
+	if !r.hasNode {
+		r.Steps = append(r.Steps, Step{
+			Text:     "On one node at a time, stop flanneld, and start twill with the same flags.",
+			Commands: []string{"systemctl disable --now flanneld", "twill daemon FLAGS"},
+		})
 	}
+	r.Steps = append(r.Steps, Step{
+		Text:     "To hand a node back, stop twill, run this, and start flanneld.",
+		Commands: []string{"twill migrate --back"},
+	})
 }
 
 func quoted(names []string) string {

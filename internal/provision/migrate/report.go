@@ -9,6 +9,8 @@ import (
 
 // A Report is what a check found.
 type Report struct {
+	// Stage is empty if no cluster was asked.
+	Stage Stage `json:"stage,omitempty"`
 	// Blockers must be dealt with first.
 	Blockers []string `json:"blockers"`
 	Warnings []string `json:"warnings"`
@@ -16,6 +18,11 @@ type Report struct {
 	// Settings is the daemon's flags that keep what kube-proxy's config asks for.
 	Settings map[string]string `json:"settings"`
 	Steps    []Step            `json:"steps"`
+
+	// Helm, set before a check, has the steps install the chart and not the plain manifests.
+	Helm bool `json:"-"`
+	// hasNode says that twill already runs this machine.
+	hasNode bool
 }
 
 // A Step is something to do, with the commands that do it.

@@ -1,42 +1,50 @@
 {{- if .Values.daemon }}
+{{- $finds := include "twill.asksKubelet" . }}
+{{- $monitor := default dict .Values.podMonitor }}
+{{- $settings := include "twill.settings" . | fromJson }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: twill
-  namespace: {{ .Release.Namespace }}
+  {{- include "twill.metadata" (dict "root" . "name" "twill") | nindent 2 }}
 data:
   # Flags of `twill daemon`. After a change: kubectl -n {{ .Release.Namespace }} rollout restart daemonset twill
   twill.yaml: |
-    {{- toYaml .Values.settings | nindent 4 }}
+    {{- toYaml $settings | nindent 4 }}
   # The network config, or a part of one. What it lacks is found in the cluster.
   net-conf.json: {{ empty .Values.network | ternary "" (toJson .Values.network) | quote }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: twill
-  namespace: {{ .Release.Namespace }}
+  {{- include "twill.metadata" (dict "root" . "name" "twill") | nindent 2 }}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: twill}
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: {{ .Values.maxUnavailable }}}
+  {{- $roll := dict "type" "RollingUpdate" "rollingUpdate" (dict "maxUnavailable" .Values.maxUnavailable) }}
+  updateStrategy: {{ default $roll .Values.updateStrategy | toJson }}
+  {{- with .Values.minReadySeconds }}
+  minReadySeconds: {{ . }}
+  {{- end }}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: twill}
-      annotations: {twill/settings: {{ toJson .Values.settings | sha256sum | trunc 16 | quote }}}
+      labels:
+        {{- merge (dict "app.kubernetes.io/name" "twill") (default dict .Values.podLabels) | toYaml | nindent 8 }}
+      annotations:
+        {{- $own := dict "twill/settings" (toJson $settings | sha256sum | trunc 16) "kubectl.kubernetes.io/default-container" "twill" }}
+        {{- merge $own (default dict .Values.podAnnotations) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: twill
       {{- include "twill.placement" . | nindent 6 }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{ toJson . }}
+      {{- end }}
+      # The label twill is for a takeover node by node, and the ways back and out.
       affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: kubernetes.io/os, operator: In, values: [linux]}
-                  # For a takeover node by node, and the ways back and out.
-                  - {key: twill, operator: NotIn, values: ["off", back, reset]}
+        {{- include "twill.affinity" . | nindent 8 }}
+      {{- if $finds }}
+      initContainers:
+        {{- include "twill.finder" . | nindent 8 }}
+      {{- end }}
       containers:
         - name: twill
           {{- include "twill.image" . | nindent 10 }}
@@ -48,8 +56,18 @@ spec:
             - --healthz-ip=127.0.0.1
             - --healthz-port={{ .Values.healthPort }}
             {{- include "twill.paths" . | nindent 12 }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          {{- if $monitor.enabled }}
+          ports:
+            - {name: metrics, containerPort: {{ get $settings "metrics-bind-address" | splitList ":" | last }}}
+          {{- end }}
           env:
-            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: {{ .Values.healthPort }}, path: /readyz}
             periodSeconds: 2
@@ -59,13 +77,13 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{ toJson .Values.resources }}
-          {{- include "twill.security" (dict "legacy" .Values.host.legacyIptables "modules" .Values.host.modules "bpf" (or .Values.host.bpf (dig "Backend" "FastPath" false .Values.network))) | nindent 10 }}
+          {{- include "twill.security" (dict "privileged" .Values.host.privileged "legacy" .Values.host.legacyIptables "modules" .Values.host.modules "bpf" (or .Values.host.bpf (dig "Backend" "FastPath" false .Values.network))) | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/twill, readOnly: true}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             {{- include "twill.mounts" . | nindent 12 }}
-            {{- if .Values.host.kubeletConfig }}
-            - {name: kubelet-config, mountPath: /etc/kubernetes/kubelet.conf, readOnly: true}
+            {{- if $finds }}
+            - {name: api-server, mountPath: /etc/kubernetes, readOnly: true}
             {{- end }}
             {{- if .Values.host.legacyIptables }}
             - {name: programs, mountPath: /host/usr, readOnly: true}
@@ -74,13 +92,18 @@ spec:
             {{- if .Values.host.tun }}
             - {name: tun, mountPath: /dev/net}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - {name: config, configMap: {name: twill}}
         {{- include "twill.volumes" . | nindent 8 }}
-        # The API server's cluster IP does not work before twill does, so its address is read from one of these.
-        {{- if .Values.host.kubeletConfig }}
-        - {name: kubelet-config, hostPath: {path: {{ quote .Values.host.kubeletConfig }}}}
+        {{- if $finds }}
+        # Only the init container sees the node's files.
+        - {name: node, hostPath: {path: /, type: Directory}}
+        - {name: api-server, emptyDir: {}}
         {{- end }}
+        # It has the API server's address too.
         - {name: kube-proxy, configMap: {name: kube-proxy, optional: true}}
         {{- if .Values.host.legacyIptables }}
         # Legacy iptables has no netlink interface, so the node's own program reads and removes those rules.
@@ -90,5 +113,8 @@ spec:
         {{- if .Values.host.tun }}
         # The TUN device of the udp backend, and of wireguard-go.
         - {name: tun, hostPath: {path: /dev/net, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}
 {{- end }}

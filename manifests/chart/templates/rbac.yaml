@@ -2,13 +2,12 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: twill
-  namespace: {{ .Release.Namespace }}
+  {{- include "twill.metadata" (dict "root" . "name" "twill") | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: twill
+  {{- include "twill.metadata" (dict "root" . "name" "twill" "cluster" true) | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes, services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
@@ -22,7 +21,7 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: twill
+  {{- include "twill.metadata" (dict "root" . "name" "twill" "cluster" true) | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: twill}
 subjects:
   - {kind: ServiceAccount, name: twill, namespace: {{ .Release.Namespace }}}
