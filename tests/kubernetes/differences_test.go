@@ -1,6 +1,8 @@
 package kubernetes
 
 import (
+	"errors"
+	"io/fs"
 	"os"
 	"slices"
 	"strings"
@@ -28,10 +30,14 @@ func (d difference) covers(engine string, p probe, kubeProxy, twill string) bool
 
 func readDifferences(t *testing.T) (rows []difference) {
 	const (
-		page   = "../../docs/kubernetes.md"
+		page   = "docs/kubernetes.md"
 		header = "| Difference | Engine | Service | Endpoint | Client | Address | kube-proxy | Twill |\n"
 	)
-	text, err := os.ReadFile(page)
+	text, err := os.ReadFile("../../" + page)
+	if errors.Is(err, fs.ErrNotExist) {
+		// In the virtual machine, a test starts in the repository's root.
+		text, err = os.ReadFile(page)
+	}
 	labtest.Check(t, err)
 	before, table, found := strings.Cut(string(text), header)
 	if !found {
