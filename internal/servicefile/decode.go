@@ -15,21 +15,28 @@ import (
 // ignored stands for a field that is known and has no bearing on routing.
 type ignored struct{}
 
-// open is embedded in a struct whose further fields are all ignored.
-type open struct{}
-
 // A shorthand is a struct that may also be written as one word.
 type shorthand interface{ parseWord(string) error }
 
-// A decoder fills structs from YAML by their JSON names. The library's own would not say which
-// field is at fault, and says which line only for some faults.
+// A decoder fills the structs of twill's own form by their JSON names. YAML's own decoder would not
+// say which field is at fault, and says which line only for some faults.
 type decoder struct {
 	// budget is how many more values may be read.
 	budget int
 	fields map[reflect.Type]map[string][]int
 }
 
-func newDecoder(budget int) *decoder { return &decoder{budget, map[reflect.Type]map[string][]int{}} }
+// bytesPerValue is how much text costs as much of the budget as one value.
+const bytesPerValue = 16
+
+// spend charges for reading a node. Aliases let a small file stand for a huge one.
+func (d *decoder) spend(p place, n *yaml.Node) error {
+	d.budget -= 1 + len(n.Value)/bytesPerValue
+	if d.budget < 0 {
+		return p.fault("the file's aliases expand to too much")
+	}
+	return nil
+}
 
 func decode[T any](d *decoder, p place) (value T, err error) {
 	err = d.value(p, reflect.ValueOf(&value).Elem())
@@ -46,10 +53,11 @@ func resolve(n *yaml.Node) *yaml.Node {
 func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
 
 func (d *decoder) value(p place, v reflect.Value) error {
-	if d.budget--; d.budget < 0 {
-		return p.fault("the file's aliases expand to too much")
+	p.node = resolve(p.node)
+	if err := d.spend(p, p.node); err != nil {
+		return err
 	}
-	if p.node = resolve(p.node); isNull(p.node) || v.Type() == reflect.TypeFor[ignored]() {
+	if isNull(p.node) || v.Type() == reflect.TypeFor[ignored]() {
 		return nil
 	}
 	text, isText := v.Addr().Interface().(encoding.TextUnmarshaler)
@@ -173,9 +181,6 @@ func (d *decoder) entry(key place, name string, value *yaml.Node, v reflect.Valu
 	fields := d.fieldsOf(v.Type())
 	if index, known := fields[name]; known {
 		return d.value(p, v.FieldByIndex(index))
-	}
-	if _, isOpen := v.Type().FieldByName("open"); isOpen {
-		return nil
 	}
 	return key.fault("no such field; there are %s", strings.Join(slices.Sorted(maps.Keys(fields)), ", "))
 }

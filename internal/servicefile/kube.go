@@ -3,213 +3,264 @@ package servicefile
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"twill/svc"
 )
 
-// The labels that bear on routing.
+// The annotations that twill reads, here as in a cluster.
 const (
-	labelHeadless    = "service.kubernetes.io/headless"
-	labelServiceName = "kubernetes.io/service-name"
+	annotationPrefix    = "twill/"
+	schedulerAnnotation = annotationPrefix + "scheduler"
+	weightAnnotation    = annotationPrefix + "weight"
 )
 
-// defaultAffinitySeconds is Kubernetes' timeout for a client's affinity.
-const defaultAffinitySeconds = 10800
-
-type kubeObject struct {
-	APIVersion ignored `json:"apiVersion"`
-	Kind       ignored `json:"kind"`
-	Metadata   struct {
-		open
-		Name      string            `json:"name"`
-		Namespace string            `json:"namespace"`
-		Labels    map[string]string `json:"labels"`
-	} `json:"metadata"`
-}
-
-// namespace maps the default one to none, so that its services have plain names.
-func (o *kubeObject) namespace() string {
-	if o.Metadata.Namespace == "default" {
-		return ""
-	}
-	return o.Metadata.Namespace
-}
-
+// A kubeService is a Service on its way to a draft.
 type kubeService struct {
-	kubeObject
-	Spec   kubeSpec `json:"spec"`
-	Status struct {
-		open
-		LoadBalancer struct {
-			Ingress []struct {
-				open
-				IP     netip.Addr `json:"ip"`
-				IPMode string     `json:"ipMode"`
-			} `json:"ingress"`
-		} `json:"loadBalancer"`
-	} `json:"status"`
+	corev1.Service
+	origin origin
+	draft  svc.Draft
+	set    *Set
 }
 
-type kubeSpec struct {
-	Type           string   `json:"type"`
-	ClusterIP      string   `json:"clusterIP"`
-	ClusterIPs     []string `json:"clusterIPs"`
-	IPFamilies     []string `json:"ipFamilies"`
-	IPFamilyPolicy string   `json:"ipFamilyPolicy"`
-	Ports          []struct {
-		svc.Port
-		// TargetPort may be a name. Either way, the slices have the number.
-		TargetPort  string  `json:"targetPort"`
-		AppProtocol ignored `json:"appProtocol"`
-	} `json:"ports"`
-
-	ExternalIPs       []netip.Addr   `json:"externalIPs"`
-	SourceRanges      []netip.Prefix `json:"loadBalancerSourceRanges"`
-	AllocateNodePorts *bool          `json:"allocateLoadBalancerNodePorts"`
-	HealthCheckPort   uint16         `json:"healthCheckNodePort"`
-	InternalPolicy    svc.Policy     `json:"internalTrafficPolicy"`
-	ExternalPolicy    svc.Policy     `json:"externalTrafficPolicy"`
-	Distribution      string         `json:"trafficDistribution"`
-	PublishUnready    bool           `json:"publishNotReadyAddresses"`
-	Affinity          string         `json:"sessionAffinity"`
-	AffinityConfig    struct {
-		ClientIP struct {
-			TimeoutSeconds uint32 `json:"timeoutSeconds"`
-		} `json:"clientIP"`
-	} `json:"sessionAffinityConfig"`
-
-	Selector svc.Selector `json:"selector"`
-
-	ExternalName      ignored `json:"externalName"`
-	LoadBalancerIP    ignored `json:"loadBalancerIP"`
-	LoadBalancerClass ignored `json:"loadBalancerClass"`
-}
-
-// oneOf returns the spelling in allowed of a field's value. The first is the default.
-func oneOf(p place, field, value string, allowed ...string) (string, error) {
-	for _, word := range allowed {
-		if value == "" || strings.EqualFold(word, value) {
-			return word, nil
-		}
+func (s *Set) addKubeService(p place) (err error) {
+	k := &kubeService{set: s, origin: origin{place: p, rename: kubeField}}
+	if err := s.decodeObject(p, &k.Service); err != nil {
+		return err
 	}
-	return "", p.at(field).fault("%q is not one of %s", value, strings.Join(allowed, ", "))
-}
-
-func (s *Set) addKubeService(d *decoder, p place) error {
-	k, err := decode[kubeService](d, p)
+	k.Spec.Type, err = oneOf(p.at("spec.type"), k.Spec.Type, corev1.ServiceTypeClusterIP,
+		corev1.ServiceTypeNodePort, corev1.ServiceTypeLoadBalancer, corev1.ServiceTypeExternalName)
 	if err != nil {
 		return err
 	}
-	spec := &k.Spec
-	for _, word := range []struct {
-		field   string
-		value   *string
-		allowed []string
-	}{
-		{"type", &spec.Type, []string{"ClusterIP", "NodePort", "LoadBalancer", "ExternalName"}},
-		{"sessionAffinity", &spec.Affinity, []string{"None", "ClientIP"}},
-		{"ipFamilyPolicy", &spec.IPFamilyPolicy, []string{"SingleStack", "PreferDualStack", "RequireDualStack"}},
+	k.draft.Service = svc.Service{Name: k.Name, Namespace: plainNamespace(k.Namespace), Selector: k.Spec.Selector}
+	if why := k.unrouted(); why != "" {
+		id := k.draft.Service.ID()
+		s.skipped[id] = true
+		s.note(p, "service %q is skipped: %s", id, why)
+		return nil
+	}
+	for _, read := range []func() error{
+		k.readClusterIPs, k.readPorts, k.readOutsideAddresses, k.readSourceRanges, k.readPolicies, k.readAffinity,
 	} {
-		if *word.value, err = oneOf(p, "spec."+word.field, *word.value, word.allowed...); err != nil {
+		if err := read(); err != nil {
 			return err
 		}
 	}
-	service := svc.Service{Name: k.Metadata.Name, Namespace: k.namespace()}
-	if why := k.unrouted(); why != "" {
-		if s.skipped == nil {
-			s.skipped = map[svc.ID]bool{}
+	s.noteAnnotations(p, k.Annotations, schedulerAnnotation)
+	k.origin.publishUnready = k.Spec.PublishNotReadyAddresses
+	return s.append(k.draft, k.origin)
+}
+
+// noteAnnotations notes each of twill's annotations but the one that the document's kind has.
+func (s *Set) noteAnnotations(p place, annotations map[string]string, known string) {
+	for _, name := range slices.Sorted(maps.Keys(annotations)) {
+		if strings.HasPrefix(name, annotationPrefix) && name != known {
+			s.note(p.annotation(name), "has no effect; twill reads only %s here", known)
 		}
-		s.skipped[service.ID()] = true
-		s.Notes = append(s.Notes, p.fault("service %q is skipped: %s", service.ID(), why).Error())
-		return nil
 	}
-	draft, err := k.draft(p, service)
-	if err != nil {
-		return err
-	}
-	return s.append(draft, origin{place: p, rename: kubeField, publishUnready: spec.PublishUnready})
 }
 
 func (k *kubeService) unrouted() string {
-	switch _, another := k.Metadata.Labels[svc.ProxyNameLabel]; {
+	_, another := k.Labels[svc.ProxyNameLabel]
+	_, headless := k.Labels[corev1.IsHeadlessService]
+	switch {
 	case another:
 		return "its label gives it to another proxy"
-	case k.Spec.Type == "ExternalName":
+	case k.Spec.Type == corev1.ServiceTypeExternalName:
 		return "an ExternalName has no address to route"
-	case k.Spec.ClusterIP == "None" || len(k.Spec.ClusterIPs) > 0 && k.Spec.ClusterIPs[0] == "None":
+	case headless || k.Spec.ClusterIP == corev1.ClusterIPNone || slices.Contains(k.Spec.ClusterIPs, corev1.ClusterIPNone):
 		return "a headless service has no address to route"
 	}
 	return ""
 }
 
-func (k *kubeService) draft(p place, s svc.Service) (d svc.Draft, err error) {
-	spec, balanced := &k.Spec, k.Spec.Type == "LoadBalancer"
-	if s.ClusterIPs, err = spec.clusterIPs(p); err != nil {
-		return d, err
+func (k *kubeService) isBalanced() bool { return k.Spec.Type == corev1.ServiceTypeLoadBalancer }
+
+func appendAddr(addrs *[]netip.Addr, p place, text string) error {
+	addr, err := netip.ParseAddr(strings.TrimSpace(text))
+	if err != nil {
+		return p.fault("%q is not an IP address", text)
 	}
-	s.Selector = spec.Selector
-	for _, port := range spec.Ports {
-		// Only a slice can say which number a pod has for a name.
-		if port.Port.TargetPort = parseNumber(port.TargetPort); port.TargetPort != "" && port.Port.TargetPort == 0 {
-			s.Selector = nil
-		}
-		s.Ports = append(s.Ports, port.Port)
-	}
-	for _, ingress := range k.Status.LoadBalancer.Ingress {
-		if ingress.IP.IsValid() && !strings.EqualFold(ingress.IPMode, "Proxy") {
-			s.LoadBalancerIPs = append(s.LoadBalancerIPs, ingress.IP)
-		}
-	}
-	s.ExternalIPs, s.SourceRanges, s.HealthCheckNodePort = spec.ExternalIPs, spec.SourceRanges, spec.HealthCheckPort
-	s.InternalPolicy, s.ExternalPolicy = spec.InternalPolicy, spec.ExternalPolicy
-	if spec.Affinity == "ClientIP" {
-		s.AffinitySeconds = cmp.Or(spec.AffinityConfig.ClientIP.TimeoutSeconds, defaultAffinitySeconds)
-	}
-	if spec.Distribution != "" {
-		word, err := oneOf(p, "spec.trafficDistribution", spec.Distribution, "PreferSameZone", "PreferClose", "PreferSameNode")
-		if s.Prefer = svc.SameZone; err != nil {
-			return d, err
-		} else if word == "PreferSameNode" {
-			s.Prefer = svc.SameNode
-		}
-	}
-	return svc.Draft{
-		Service: s, SingleStack: spec.IPFamilyPolicy == "SingleStack",
-		NodePorts:   spec.Type == "NodePort" || balanced && (spec.AllocateNodePorts == nil || *spec.AllocateNodePorts),
-		HealthCheck: balanced && s.ExternalPolicy == svc.Local,
-	}, nil
+	*addrs = append(*addrs, addr)
+	return nil
 }
 
-// clusterIPs returns the addresses given, and an unspecified one for each further family asked for.
-func (spec *kubeSpec) clusterIPs(p place) (addrs []netip.Addr, err error) {
-	texts := spec.ClusterIPs
-	if len(texts) == 0 && spec.ClusterIP != "" {
-		texts = []string{spec.ClusterIP}
+// readClusterIPs takes the addresses given, and an unspecified one for each further family asked for.
+func (k *kubeService) readClusterIPs() error {
+	p, addrs := k.origin.place, &k.draft.Service.ClusterIPs
+	policy, err := oneOf(p.at("spec.ipFamilyPolicy"), valueOf(k.Spec.IPFamilyPolicy),
+		corev1.IPFamilyPolicySingleStack, corev1.IPFamilyPolicyPreferDualStack, corev1.IPFamilyPolicyRequireDualStack)
+	if err != nil {
+		return err
+	}
+	k.draft.SingleStack = policy == corev1.IPFamilyPolicySingleStack
+	texts := k.Spec.ClusterIPs
+	if len(texts) == 0 && k.Spec.ClusterIP != "" {
+		texts = []string{k.Spec.ClusterIP}
+	}
+	if k.Spec.ClusterIP != "" && k.Spec.ClusterIP != texts[0] {
+		k.set.note(p.at("spec.clusterIP"), "has no effect, since clusterIPs starts with another address")
 	}
 	for i, text := range texts {
-		addr, err := netip.ParseAddr(text)
+		if err := appendAddr(addrs, p.at(kubeField(p, fmt.Sprintf("clusterIPs[%d]", i))), text); err != nil {
+			return err
+		}
+	}
+	for i := len(*addrs); i < len(k.Spec.IPFamilies); i++ {
+		at := p.at(fmt.Sprintf("spec.ipFamilies[%d]", i))
+		family, err := oneOf(at, k.Spec.IPFamilies[i], corev1.IPv4Protocol, corev1.IPv6Protocol)
 		if err != nil {
-			return nil, p.at(kubeField(p, fmt.Sprintf("clusterIPs[%d]", i))).fault("%q is not an IP address", text)
+			return err
 		}
-		addrs = append(addrs, addr)
+		*addrs = append(*addrs, unspecified(family == corev1.IPv4Protocol))
 	}
-	unspecified := map[bool]netip.Addr{true: netip.IPv4Unspecified(), false: netip.IPv6Unspecified()}
-	for i := len(addrs); i < len(spec.IPFamilies); i++ {
-		family, err := oneOf(p, fmt.Sprintf("spec.ipFamilies[%d]", i), spec.IPFamilies[i], "IPv4", "IPv6")
+	for policy == corev1.IPFamilyPolicyRequireDualStack && len(*addrs) < 2 {
+		*addrs = append(*addrs, unspecified(!slices.ContainsFunc(*addrs, netip.Addr.Is4)))
+	}
+	return nil
+}
+
+func unspecified(ipv4 bool) netip.Addr {
+	if ipv4 {
+		return netip.IPv4Unspecified()
+	}
+	return netip.IPv6Unspecified()
+}
+
+func (k *kubeService) readPorts() (err error) {
+	for i, given := range k.Spec.Ports {
+		at := k.origin.at(fmt.Sprintf("spec.ports[%d]", i))
+		port, targetName := svc.Port{Name: given.Name}, ""
+		if err := setWord(at.at("protocol"), given.Protocol, &port.Protocol); err != nil {
+			return err
+		}
+		if port.Port, err = portNumber(at.at("port"), given.Port); err != nil {
+			return err
+		}
+		if port.NodePort, err = portNumber(at.at("nodePort"), given.NodePort); err != nil {
+			return err
+		}
+		if port.TargetPort, err = portNumber(at.at("targetPort"), int32(given.TargetPort.IntValue())); err != nil {
+			return err
+		}
+		if given.TargetPort.Type == intstr.String && port.TargetPort == 0 {
+			targetName = given.TargetPort.StrVal
+		}
+		k.draft.Service.Ports = append(k.draft.Service.Ports, port)
+		k.origin.targetNames = append(k.origin.targetNames, targetName)
+	}
+	allocate := k.Spec.AllocateLoadBalancerNodePorts
+	k.draft.NodePorts = k.Spec.Type == corev1.ServiceTypeNodePort || k.isBalanced() && (allocate == nil || *allocate)
+	at := k.origin.at("spec.healthCheckNodePort")
+	k.draft.Service.HealthCheckNodePort, err = portNumber(at, k.Spec.HealthCheckNodePort)
+	return err
+}
+
+func (k *kubeService) readOutsideAddresses() error {
+	p, s := k.origin.place, &k.draft.Service
+	for i, text := range k.Spec.ExternalIPs {
+		if err := appendAddr(&s.ExternalIPs, p.at(fmt.Sprintf("spec.externalIPs[%d]", i)), text); err != nil {
+			return err
+		}
+	}
+	ingresses := k.Status.LoadBalancer.Ingress
+	for i, ingress := range ingresses {
+		if ingress.IP == "" || strings.EqualFold(string(valueOf(ingress.IPMode)), string(corev1.LoadBalancerIPModeProxy)) {
+			continue
+		}
+		at := p.at(fmt.Sprintf("status.loadBalancer.ingress[%d].ip", i))
+		if err := appendAddr(&s.LoadBalancerIPs, at, ingress.IP); err != nil {
+			return err
+		}
+	}
+	if k.Spec.LoadBalancerClass != nil {
+		k.set.note(p.at("spec.loadBalancerClass"), "has no effect; twill starts no load balancer")
+	}
+	asked, at := k.Spec.LoadBalancerIP, p.at("spec.loadBalancerIP")
+	switch {
+	case asked == "":
+	case !k.isBalanced():
+		k.set.note(at, "has no effect unless the type is LoadBalancer")
+	case len(ingresses) == 0:
+		return appendAddr(&s.LoadBalancerIPs, at, asked)
+	case !slices.ContainsFunc(ingresses, func(i corev1.LoadBalancerIngress) bool { return i.IP == asked }):
+		k.set.note(at, "has no effect, since status.loadBalancer.ingress names the addresses")
+	}
+	return nil
+}
+
+// readSourceRanges takes the field or else, as Kubernetes does, the annotation that preceded it.
+func (k *kubeService) readSourceRanges() error {
+	const name = corev1.AnnotationLoadBalancerSourceRangesKey
+	texts, annotation := k.Spec.LoadBalancerSourceRanges, strings.TrimSpace(k.Annotations[name])
+	placeOf := func(i int) place { return k.origin.at(fmt.Sprintf("spec.loadBalancerSourceRanges[%d]", i)) }
+	if annotation != "" && len(texts) > 0 {
+		k.set.note(k.origin.annotation(name), "has no effect beside spec.loadBalancerSourceRanges")
+	} else if annotation != "" {
+		texts = strings.Split(annotation, ",")
+		placeOf = func(int) place { return k.origin.annotation(name) }
+	}
+	for i, text := range texts {
+		prefix, err := netip.ParsePrefix(strings.TrimSpace(text))
 		if err != nil {
-			return nil, err
+			return placeOf(i).fault("%q is not a range such as 192.0.2.0/24", text)
 		}
-		addrs = append(addrs, unspecified[family == "IPv4"])
+		k.draft.Service.SourceRanges = append(k.draft.Service.SourceRanges, prefix)
 	}
-	if spec.IPFamilyPolicy == "RequireDualStack" && len(addrs) < 2 {
-		if len(addrs) == 0 {
-			addrs = append(addrs, unspecified[true])
+	return nil
+}
+
+func (k *kubeService) readPolicies() error {
+	p, s := k.origin.place, &k.draft.Service
+	if err := cmp.Or(
+		setWord(p.at("spec.internalTrafficPolicy"), valueOf(k.Spec.InternalTrafficPolicy), &s.InternalPolicy),
+		setWord(p.at("spec.externalTrafficPolicy"), k.Spec.ExternalTrafficPolicy, &s.ExternalPolicy),
+		setWord(p.annotation(schedulerAnnotation), k.Annotations[schedulerAnnotation], &s.Scheduler),
+	); err != nil {
+		return err
+	}
+	k.draft.HealthCheck = k.isBalanced() && s.ExternalPolicy == svc.Local
+	for _, name := range []string{corev1.AnnotationTopologyMode, corev1.DeprecatedAnnotationTopologyAwareHints} {
+		if strings.EqualFold(k.Annotations[name], "auto") {
+			k.set.note(p.annotation(name), "has no effect beyond the slices' own hints; use spec.trafficDistribution")
 		}
-		addrs = append(addrs, unspecified[!addrs[0].Is4()])
 	}
-	return addrs, nil
+	distribution := valueOf(k.Spec.TrafficDistribution)
+	if distribution == "" {
+		return nil
+	}
+	word, err := oneOf(p.at("spec.trafficDistribution"), distribution, "PreferSameZone", "PreferClose", "PreferSameNode")
+	s.Prefer = svc.SameZone
+	if word == "PreferSameNode" {
+		s.Prefer = svc.SameNode
+	}
+	return err
+}
+
+func (k *kubeService) readAffinity() error {
+	affinity, err := oneOf(k.origin.at("spec.sessionAffinity"), k.Spec.SessionAffinity,
+		corev1.ServiceAffinityNone, corev1.ServiceAffinityClientIP)
+	if err != nil {
+		return err
+	}
+	seconds := valueOf(valueOf(valueOf(k.Spec.SessionAffinityConfig).ClientIP).TimeoutSeconds)
+	at := k.origin.at("spec.sessionAffinityConfig.clientIP.timeoutSeconds")
+	switch {
+	case seconds < 0:
+		return at.fault("%d is not from 1 to %d", seconds, svc.MaxAffinitySeconds)
+	case affinity == corev1.ServiceAffinityClientIP:
+		k.draft.Service.AffinitySeconds = uint32(cmp.Or(seconds, corev1.DefaultClientIPServiceAffinitySeconds))
+	case seconds != 0:
+		k.set.note(at, "has no effect unless sessionAffinity is ClientIP")
+	}
+	return nil
 }
 
 // kubeField returns a Service's name for a field of the model.
@@ -222,6 +273,9 @@ func kubeField(document place, field string) string {
 	case "name", "namespace":
 		return "metadata." + name
 	case "loadBalancerIPs":
+		if !document.has("status.loadBalancer.ingress") {
+			return "spec.loadBalancerIP"
+		}
 		return "status.loadBalancer.ingress"
 	case "sourceRanges":
 		return "spec.loadBalancerSourceRanges" + rest

@@ -52,8 +52,8 @@ func (e *ownEndpoint) parseWord(word string) (err error) {
 	return err
 }
 
-func (s *Set) addOwn(d *decoder, p place) error {
-	own, err := decode[ownService](d, p)
+func (s *Set) addOwn(p place) error {
+	own, err := decode[ownService](s.decoder, p)
 	if err != nil {
 		return err
 	}

@@ -3,21 +3,28 @@
 package servicefile
 
 import (
-	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"regexp"
+	"reflect"
 	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+	"k8s.io/apimachinery/pkg/runtime"
 
 	"twill/svc"
 )
 
 // MaxSize is the largest file that is read: ten times what 30,000 services of five endpoints take.
 const MaxSize = 128 << 20
+
+// maxValues bounds the memory that all files of a set take, to about a gigabyte. It has room for the
+// most services that a store holds, with five endpoints each.
+const maxValues = 3_000_000
 
 // A Set is the services of one or more files.
 type Set struct {
@@ -27,9 +34,16 @@ type Set struct {
 
 	origins []origin
 	byID    map[svc.ID]int
-	slices  []slice
+	slices  []*slice
 	// skipped holds the Kubernetes Services that have nothing to route.
 	skipped map[svc.ID]bool
+	// workloads holds the pods of the skipped documents, by namespace.
+	workloads map[string][]workload
+
+	// values estimates how many the files have held so far.
+	values  int
+	decoder *decoder
+	strict  runtime.Decoder
 }
 
 // A place is a document, or a part of one.
@@ -49,6 +63,8 @@ type origin struct {
 	publishUnready bool
 	// endpoints holds where each endpoint came from, if that was another document.
 	endpoints []place
+	// targetNames holds, for each port, the name that its targetPort is, if it is one.
+	targetNames []string
 }
 
 // An Error is a fault in a file.
@@ -75,75 +91,86 @@ func (p place) fault(format string, args ...any) error {
 	return &Error{p.file, p.node.Line, p.field, fmt.Sprintf(format, args...)}
 }
 
+func (s *Set) note(p place, format string, args ...any) {
+	s.Notes = append(s.Notes, p.fault(format, args...).Error())
+}
+
 // Read adds a file's documents to the set.
 func (s *Set) Read(name string, r io.Reader) error {
-	data, err := io.ReadAll(io.LimitReader(r, MaxSize+1))
+	if s.decoder == nil {
+		s.byID, s.skipped, s.workloads = map[svc.ID]int{}, map[svc.ID]bool{}, map[string][]workload{}
+		s.decoder = &decoder{budget: 1 << 20, fields: map[reflect.Type]map[string][]int{}}
+		s.strict = newStrictDecoder()
+	}
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), MaxSize+1))
 	if err != nil {
 		return fmt.Errorf("read %s: %w", name, err)
 	}
-	if len(data) > MaxSize {
+	if len(text) > MaxSize {
 		return &Error{File: name, Reason: fmt.Sprintf("larger than the limit of %d MiB; split it", MaxSize>>20)}
 	}
-	// Aliases let a small file stand for a huge one.
-	d := newDecoder(4*len(data) + 1<<20)
-	for parser := yaml.NewDecoder(bytes.NewReader(data)); ; {
-		var document yaml.Node
-		if err := parser.Decode(&document); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return syntaxError(name, err)
-		}
-		if err := s.add(d, place{file: name, node: document.Content[0]}, true); err != nil {
+	values := countValues(text)
+	s.values += values
+	if s.values > maxValues {
+		reason := fmt.Sprintf("the input holds more than the limit of %d values; apply it in parts", maxValues)
+		return &Error{File: name, Reason: reason}
+	}
+	s.decoder.budget += 2*values + len(text)/bytesPerValue
+	return eachDocument(name, text, func(document *yaml.Node) error {
+		return s.addDocument(place{file: name, node: document})
+	})
+}
+
+// addDocument takes in one object, or a list of them.
+func (s *Set) addDocument(p place) error {
+	p.node = resolve(p.node)
+	items := p
+	// The items of a list such as a ServiceList need not repeat their kind.
+	itemKind, isList := strings.CutSuffix(p.text("kind"), "List")
+	if isList && (itemKind == "" || p.has("items")) {
+		items = p.at("items")
+	} else if p.node.Kind != yaml.SequenceNode {
+		return s.add(p, "")
+	}
+	if items.node.Kind != yaml.SequenceNode && !isNull(items.node) {
+		return items.fault("want a list")
+	}
+	for _, item := range items.node.Content {
+		if err := s.add(place{file: p.file, node: resolve(item)}, itemKind); err != nil {
 			return err
 		}
 	}
+	return nil
 }
 
-func syntaxError(name string, err error) error {
-	reason, line := strings.TrimPrefix(err.Error(), "yaml: "), 0
-	if m := regexp.MustCompile(`^line (\d+): (.*)`).FindStringSubmatch(reason); m != nil {
-		line, _ = strconv.Atoi(m[1])
-		reason = m[2]
-	}
-	return &Error{File: name, Line: line, Reason: "not valid YAML or JSON: " + reason}
-}
-
-// add takes in one document. At the top, that may be a list of them.
-func (s *Set) add(d *decoder, p place, top bool) error {
-	p.node = resolve(p.node)
-	kind := p.at("kind")
-	switch items := p.node; {
+func (s *Set) add(p place, defaultKind string) error {
+	kind := cmp.Or(p.text("kind"), defaultKind)
+	// Other groups have kinds of the same names, as Knative has a Service.
+	group, _, grouped := strings.Cut(p.text("apiVersion"), "/")
+	switch {
 	case isNull(p.node):
 		return nil
-	case top && (items.Kind == yaml.SequenceNode || kind.node.Value == "List"):
-		if items.Kind != yaml.SequenceNode {
-			if items = p.at("items").node; items.Kind != yaml.SequenceNode {
-				return p.at("items").fault("want a list")
-			}
-		}
-		for _, item := range items.Content {
-			if err := s.add(d, place{file: p.file, node: item}, false); err != nil {
-				return err
-			}
-		}
-		return nil
-	case !p.has("kind"):
-		return s.addOwn(d, p)
-	case kind.node.Value == "Service":
-		return s.addKubeService(d, p)
-	case kind.node.Value == "EndpointSlice":
-		return s.addSlice(d, p)
+	case kind == "" && p.has("apiVersion"):
+		return p.at("kind").fault("missing; give one such as Service")
+	case kind == "":
+		return s.addOwn(p)
+	case kind == "Service" && !strings.Contains(group, "."):
+		return s.addKubeService(p)
+	case kind == "EndpointSlice" && (!grouped || group == "discovery.k8s.io"):
+		return s.addSlice(p)
+	case kind == "List" || kind == "ServiceList":
+		return p.at("kind").fault("a list cannot be inside another; give its items instead")
+	case !grouped && (strings.EqualFold(kind, "Service") || strings.EqualFold(kind, "EndpointSlice")):
+		return p.at("kind").fault("%q is spelled Service or EndpointSlice", kind)
 	}
-	return kind.fault("%q cannot be applied; twill takes Service and EndpointSlice", kind.node.Value)
+	s.skip(p, kind)
+	return nil
 }
 
 func (s *Set) append(draft svc.Draft, o origin) error {
 	id := draft.Service.ID()
 	if first, twice := s.byID[id]; twice {
 		return o.fault("service %q is already defined at %s:%d", id, s.origins[first].file, s.origins[first].node.Line)
-	}
-	if s.byID == nil {
-		s.byID = map[svc.ID]int{}
 	}
 	s.byID[id] = len(s.Drafts)
 	s.Drafts, s.origins = append(s.Drafts, draft), append(s.origins, o)
@@ -163,8 +190,8 @@ func (s *Set) Finish() error {
 		}
 		if o := s.origins[i]; len(o.endpoints) > 0 {
 			s.Drafts[i].Service.Selector = nil
-		} else if o.rename != nil && o.has("spec.selector") && s.Drafts[i].Service.Selector == nil {
-			s.Notes = append(s.Notes, o.at("spec.selector").fault("has no effect beside a named targetPort; give its number, or add the EndpointSlices").Error())
+		} else {
+			s.resolveTargets(&s.Drafts[i].Service, o)
 		}
 	}
 	if len(s.Drafts)+len(s.skipped) == 0 {
@@ -197,7 +224,7 @@ func (s *Set) Locate(draft int, err error) error {
 // at returns the place of a field such as "ports[1].name". Its node is that of the longest part of
 // the path that the document has.
 func (p place) at(path string) place {
-	p.field = strings.TrimPrefix(p.field+"."+path, ".")
+	p.field = strings.Trim(p.field+"."+path, ".")
 	for _, step := range strings.FieldsFunc(path, func(r rune) bool { return strings.ContainsRune(".[]", r) }) {
 		next := child(p.node, step)
 		if next == nil {
@@ -208,14 +235,32 @@ func (p place) at(path string) place {
 	return p
 }
 
+// annotation returns the place of one, whose name may hold dots.
+func (p place) annotation(name string) place {
+	p = p.at("metadata.annotations")
+	p.field += "." + name
+	if n := child(p.node, name); n != nil {
+		p.node = n
+	}
+	return p
+}
+
 // has reports whether the document has a field such as "spec.selector".
 func (p place) has(path string) bool {
 	parent := path[:max(strings.LastIndexByte(path, '.'), 0)]
 	return p.at(path).node != p.at(parent).node
 }
 
+// text returns a field's value, or "" if it has none.
+func (p place) text(path string) string {
+	if n := p.at(path).node; p.has(path) && !isNull(n) {
+		return n.Value
+	}
+	return ""
+}
+
 func child(n *yaml.Node, step string) *yaml.Node {
-	if i, err := strconv.Atoi(step); err == nil && n.Kind == yaml.SequenceNode && i < len(n.Content) {
+	if i, err := strconv.Atoi(step); err == nil && n.Kind == yaml.SequenceNode && i >= 0 && i < len(n.Content) {
 		return n.Content[i]
 	}
 	for i := 0; n.Kind == yaml.MappingNode && i < len(n.Content); i += 2 {

@@ -131,7 +131,7 @@ func TestErrorsGiveLineAndField(t *testing.T) {
 		{short + "---\n" + short, "f:7: service \"web\" is already defined at f:1"},
 		{"name: web\nports: 80\n", "f:2: ports: want a list"},
 		{"name: web\nports:\n  - 80\n  - 65536\n", "f:4: ports[1]:"},
-		{"kind: Deployment\n", "f:1: kind: \"Deployment\" cannot be applied"},
+		{"kind: Deployment\n", "the input holds no service"},
 		{strings.Replace(service, "targetPort", "targetport", 1), "f:13: spec.ports[0].targetport: no such field"},
 		{strings.Replace(service, "port: 80,", "", 1), "f:13: spec.ports[0].port: missing"},
 		{strings.Replace(service, "name: web", "name: Web", 1), "f:3: metadata.name:"},

@@ -4,106 +4,101 @@ import (
 	"fmt"
 	"net/netip"
 
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+
 	"twill/svc"
 )
-
-type kubeSlice struct {
-	kubeObject
-	AddressType string `json:"addressType"`
-	Ports       []struct {
-		svc.EndpointPort
-		AppProtocol ignored `json:"appProtocol"`
-	} `json:"ports"`
-	Endpoints []kubeEndpoint `json:"endpoints"`
-}
-
-type kubeEndpoint struct {
-	Addresses  []string `json:"addresses"`
-	Conditions struct {
-		Ready       *bool `json:"ready"`
-		Serving     *bool `json:"serving"`
-		Terminating bool  `json:"terminating"`
-	} `json:"conditions"`
-	NodeName string `json:"nodeName"`
-	Zone     string `json:"zone"`
-	Hints    struct {
-		ForNodes []kubeHint `json:"forNodes"`
-		ForZones []kubeHint `json:"forZones"`
-	} `json:"hints"`
-
-	Hostname  ignored `json:"hostname"`
-	TargetRef ignored `json:"targetRef"`
-	Topology  ignored `json:"deprecatedTopology"`
-}
-
-type kubeHint struct {
-	Name string `json:"name"`
-}
 
 // A slice is an EndpointSlice that waits for its service.
 type slice struct {
 	place
-	kubeSlice
+	discoveryv1.EndpointSlice
 }
 
-func (s *Set) addSlice(d *decoder, p place) error {
-	k, err := decode[kubeSlice](d, p)
+func (s *Set) addSlice(p place) (err error) {
+	sl := &slice{place: p}
+	if err := s.decodeObject(p, &sl.EndpointSlice); err != nil {
+		return err
+	}
+	sl.AddressType, err = oneOf(p.at("addressType"), sl.AddressType,
+		discoveryv1.AddressTypeIPv4, discoveryv1.AddressTypeIPv6, discoveryv1.AddressTypeFQDN)
 	if err != nil {
 		return err
 	}
-	if k.AddressType, err = oneOf(p, "addressType", k.AddressType, "IPv4", "IPv6", "FQDN"); err != nil {
-		return err
-	}
-	if _, headless := k.Metadata.Labels[labelHeadless]; headless || k.AddressType == "FQDN" {
-		s.Notes = append(s.Notes, p.fault("slice %q is skipped: it is headless, or holds names", k.Metadata.Name).Error())
+	if _, headless := sl.Labels[corev1.IsHeadlessService]; headless || sl.AddressType == discoveryv1.AddressTypeFQDN {
+		s.note(p, "slice %q is skipped: it is headless, or holds names", sl.Name)
 		return nil
 	}
-	s.slices = append(s.slices, slice{p, k})
+	s.noteAnnotations(p, sl.Annotations, weightAnnotation)
+	s.slices = append(s.slices, sl)
 	return nil
 }
 
-func (s *Set) join(sl slice) error {
-	owner := svc.Service{Name: sl.Metadata.Labels[labelServiceName], Namespace: sl.namespace()}
+func (s *Set) join(sl *slice) error {
+	owner := svc.Service{Name: sl.Labels[discoveryv1.LabelServiceName], Namespace: plainNamespace(sl.Namespace)}
 	i, found := s.byID[owner.ID()]
-	switch {
+	switch labels := sl.at("metadata.labels"); {
 	case s.skipped[owner.ID()]:
 		return nil
 	case owner.Name == "":
-		return sl.at("metadata.labels").fault("the label %s must name the slice's service", labelServiceName)
+		return labels.fault("the label %s must name the slice's service", discoveryv1.LabelServiceName)
 	case !found || s.origins[i].rename == nil:
-		return sl.at("metadata.labels").fault("the Service %q is not in the input; apply a Service together with all its slices", owner.ID())
+		return labels.fault("the Service %q is not in the input; apply a Service together with all its slices", owner.ID())
 	}
-	var ports []svc.EndpointPort
-	for _, p := range sl.Ports {
-		if p.Port != 0 {
-			ports = append(ports, p.EndpointPort)
-		}
+	ports, err := sl.ports()
+	if err != nil {
+		return err
 	}
 	if len(ports) == 0 {
-		s.Notes = append(s.Notes, sl.fault("slice %q is skipped: it has no port", sl.Metadata.Name).Error())
+		s.note(sl.place, "slice %q is skipped: it has no port", sl.Name)
 		return nil
 	}
+	text, weighted := sl.Annotations[weightAnnotation]
+	weight := parseNumber(text)
+	if weighted && weight == 0 {
+		return sl.annotation(weightAnnotation).fault("%q is not a number from 1 to 65535", text)
+	}
+	service, o := &s.Drafts[i].Service, &s.origins[i]
 	for n, k := range sl.Endpoints {
 		at := sl.at(fmt.Sprintf("endpoints[%d].addresses[0]", n))
 		if len(k.Addresses) == 0 {
 			return at.fault("missing; give an IP address")
 		}
 		addr, err := netip.ParseAddr(k.Addresses[0])
-		if err != nil || addr.Is4() != (sl.AddressType == "IPv4") {
+		if err != nil || addr.Is4() != (sl.AddressType == discoveryv1.AddressTypeIPv4) {
 			return at.fault("%q is not an %s address", k.Addresses[0], sl.AddressType)
 		}
-		e := svc.Endpoint{Addr: addr, Ports: ports, Node: k.NodeName, Zone: k.Zone, ForNodes: names(k.Hints.ForNodes), ForZones: names(k.Hints.ForZones)}
-		if !s.origins[i].publishUnready {
-			e.State = svc.StateOf(k.Conditions.Ready, k.Conditions.Serving, k.Conditions.Terminating)
+		e := svc.Endpoint{Addr: addr, Ports: ports, Weight: weight, Node: valueOf(k.NodeName), Zone: valueOf(k.Zone)}
+		for _, hint := range valueOf(k.Hints).ForNodes {
+			e.ForNodes = append(e.ForNodes, hint.Name)
 		}
-		s.Drafts[i].Service.Endpoints, s.origins[i].endpoints = append(s.Drafts[i].Service.Endpoints, e), append(s.origins[i].endpoints, at)
+		for _, hint := range valueOf(k.Hints).ForZones {
+			e.ForZones = append(e.ForZones, hint.Name)
+		}
+		if !o.publishUnready {
+			e.State = svc.StateOf(k.Conditions.Ready, k.Conditions.Serving, valueOf(k.Conditions.Terminating))
+		}
+		service.Endpoints = append(service.Endpoints, e)
+		o.endpoints = append(o.endpoints, at)
 	}
 	return nil
 }
 
-func names(hints []kubeHint) (all []string) {
-	for _, h := range hints {
-		all = append(all, h.Name)
+// ports returns those of the slice's ports that have a number.
+func (sl *slice) ports() (ports []svc.EndpointPort, err error) {
+	for i, given := range sl.Ports {
+		at := sl.at(fmt.Sprintf("ports[%d]", i))
+		port := svc.EndpointPort{Name: valueOf(given.Name)}
+		if err := setWord(at.at("protocol"), valueOf(given.Protocol), &port.Protocol); err != nil {
+			return nil, err
+		}
+		if port.Port, err = portNumber(at.at("port"), valueOf(given.Port)); err != nil {
+			return nil, err
+		}
+		if port.Port != 0 {
+			ports = append(ports, port)
+		}
 	}
-	return all
+	return ports, nil
 }
