@@ -44,7 +44,17 @@ func checkLabel(field, text string) error {
 // Validate returns the service's first fault, as a *FieldError. Cluster IPs may still be missing
 // or unspecified, for a store to allocate.
 func (s *Service) Validate() error {
-	for _, check := range []func() error{s.checkNames, s.checkSizes, s.checkAddresses, s.checkPorts, s.checkEndpoints, s.checkSelector, s.checkCheck} {
+	if err := s.checkSizes(); err != nil {
+		return err
+	}
+	return s.ValidateAnySize()
+}
+
+// ValidateAnySize is Validate without the limits on sizes, which do not bind Kubernetes' services.
+func (s *Service) ValidateAnySize() error {
+	for _, check := range []func() error{
+		s.checkNames, s.checkAddresses, s.checkPorts, s.checkEndpoints, s.checkSelector, s.checkCheck,
+	} {
 		if err := check(); err != nil {
 			return err
 		}

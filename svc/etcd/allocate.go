@@ -46,12 +46,22 @@ func holdings(s *svc.Service) (all []holding) {
 type allocator struct {
 	pods, services []netip.Prefix
 	holders        map[holding]svc.ID
+	// others covers what the services that were not read hold. It is nil if all were read.
+	others   *ledger
+	reserved reservations
 	// last holds the address that each service network last gave out.
 	last map[netip.Prefix]netip.Addr
 }
 
 func newAllocator(v *view) (*allocator, error) {
-	a := &allocator{v.network.Networks(), v.network.ServiceNetworks(), map[holding]svc.ID{}, map[netip.Prefix]netip.Addr{}}
+	a := &allocator{
+		pods:     v.network.Networks(),
+		services: v.network.ServiceNetworks(),
+		holders:  map[holding]svc.ID{},
+		others:   v.others,
+		reserved: v.reserved,
+		last:     map[netip.Prefix]netip.Addr{},
+	}
 	if len(a.services) == 0 {
 		return nil, errors.New("the network has no range for services; add one with: twill network set --service-network 10.96.0.0/16")
 	}
@@ -64,16 +74,27 @@ func newAllocator(v *view) (*allocator, error) {
 	return a, nil
 }
 
+// taken reports whether something may be held.
+func (a *allocator) taken(h holding) bool {
+	_, held := a.holders[h]
+	return held || a.others != nil && a.others.covers(h)
+}
+
 // reserve checks a service, and sets aside what it asks for by number.
 func (a *allocator) reserve(s *svc.Service) (err error) {
 	if err := errors.Join(s.Validate(), a.checkRanges(s)); err != nil {
+		return err
+	}
+	if err := a.reserved.check(s); err != nil {
 		return err
 	}
 	eachHolding(s, func(h holding, field string, index int) {
 		if index >= 0 {
 			field = fmt.Sprintf(field, index)
 		}
-		if holder, taken := a.holders[h]; taken && holder != s.ID() && err == nil {
+		if holder, known := a.holders[h]; !known && a.taken(h) {
+			err = errUnsure
+		} else if known && holder != s.ID() && err == nil {
 			err = &svc.FieldError{Field: field, Reason: fmt.Sprintf("service %q has it; choose another, or leave it to be allocated", holder)}
 		}
 		a.holders[h] = s.ID()
@@ -176,11 +197,15 @@ func (a *allocator) clusterIP(id svc.ID, family netip.Addr, had []netip.Addr) (n
 		}
 	}
 	for addr := start; ; {
-		if _, taken := a.holders[holding{addr: addr}]; !taken {
+		if !a.taken(holding{addr: addr}) {
 			a.holders[holding{addr: addr}], a.last[network] = id, addr
 			return addr, nil
 		}
-		if addr = addr.Next(); last.Less(addr) {
+		addr = addr.Next()
+		if last.Less(addr) {
+			if a.others != nil {
+				return addr, errUnsure // What deleted services had comes before the lowest addresses.
+			}
 			addr = first
 		}
 		if addr == start {
@@ -190,14 +215,18 @@ func (a *allocator) clusterIP(id svc.ID, family netip.Addr, had []netip.Addr) (n
 }
 
 func (a *allocator) nodePort(s *svc.Service, protocol svc.Protocol, had uint16) (uint16, error) {
-	if had != 0 && !slices.Contains(holdings(s), holding{port: had, protocol: protocol}) {
+	kept := holding{port: had, protocol: protocol}
+	if had != 0 && !slices.Contains(holdings(s), kept) && !a.reserved.haveNodePort(kept) {
 		return had, nil
 	}
 	for h := (holding{port: firstNodePort, protocol: protocol}); h.port <= lastNodePort; h.port++ {
-		if _, taken := a.holders[h]; !taken {
+		if !a.taken(h) && !a.reserved.haveNodePort(h) {
 			a.holders[h] = s.ID()
 			return h.port, nil
 		}
+	}
+	if a.others != nil {
+		return 0, errUnsure
 	}
 	return 0, fmt.Errorf("every %s node port from %d to %d is taken; ask for one outside that range", protocol, firstNodePort, lastNodePort)
 }

@@ -16,6 +16,7 @@ import (
 
 	"twill/internal/control/store"
 	"twill/internal/node/statefile"
+	"twill/subnet"
 	"twill/svc"
 )
 
@@ -25,10 +26,14 @@ var serviceFormat = statefile.Format[svc.Service]{Version: 1}
 var ErrNotFound = errors.New("no such service; `twill service list` shows those there are")
 
 // A Catalog is the services in a store. It is safe for concurrent use.
-type Catalog struct{ store *store.Store }
+type Catalog struct {
+	store *store.Store
+	// reserved may be nil.
+	reserved func(subnet.Config) []Reservation
+}
 
 // New returns the catalog in a store.
-func New(s *store.Store) *Catalog { return &Catalog{s} }
+func New(s *store.Store) *Catalog { return &Catalog{store: s} }
 
 // An entry is one key of the catalog.
 type entry struct {

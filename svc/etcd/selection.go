@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"net/netip"
+	"slices"
 	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -69,6 +72,37 @@ func (c *Catalog) Selections(ctx context.Context) ([]Selection, error) {
 	kvs, _, err := c.store.List(ctx, store.Folder(c.store.Keys.Selected()))
 	_, selections := c.split(store.Change{Put: kvs})
 	return selections, err
+}
+
+// AwaitSelections waits until some node has published a pod for each of some services. It returns those
+// that have none when the context ends, and nothing if the store could not be read.
+func (c *Catalog) AwaitSelections(ctx context.Context, ids []svc.ID) []svc.ID {
+	if len(ids) == 0 {
+		return nil
+	}
+	span := store.Folder(c.store.Keys.Selected())
+	kvs, revision, err := c.store.List(ctx, span, clientv3.WithKeysOnly())
+	if err != nil {
+		return nil
+	}
+	waiting := map[svc.ID]bool{}
+	for _, id := range ids {
+		waiting[id] = true
+	}
+	see := func(change store.Change) error {
+		for _, kv := range change.Put {
+			_, id, _ := strings.Cut(strings.TrimPrefix(string(kv.Key), span.From), "/")
+			delete(waiting, svc.ID(id))
+		}
+		if len(waiting) == 0 {
+			return io.EOF
+		}
+		return nil
+	}
+	if see(store.Change{Put: kvs}) == nil {
+		_ = c.store.Watch(ctx, span, revision, see) // It ends with the last service, or with the context.
+	}
+	return slices.Sorted(maps.Keys(waiting))
 }
 
 // Publish stores selections, and deletes those without endpoints.

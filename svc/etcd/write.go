@@ -2,12 +2,15 @@ package etcd
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"twill/internal/control/store"
@@ -101,22 +104,22 @@ func only(results []Result, err error) (Result, error) {
 // transact reads, plans and writes until no one else has come between.
 func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, old *entry) (svc.Draft, error)) ([]Result, error) {
 	results := make([]Result, 0, len(ids))
-	// One service whose addresses stay needs no knowledge of the others.
-	everything := len(ids) > 1
 	err := store.UntilUnraced(func() error {
 		for len(results) < len(ids) {
 			done := len(results)
-			v, err := c.read(ctx, ids[done], everything)
+			v, err := c.read(ctx, ids[done:])
 			if err != nil {
 				return err
 			}
 			writes, err := v.plan(ids, done, draft)
+			if errors.Is(err, errUnsure) {
+				if err := c.readAll(ctx, v); err != nil {
+					return err
+				}
+				writes, err = v.plan(ids, done, draft)
+			}
 			if err != nil {
 				return err
-			}
-			if !everything && writes[0].allocates {
-				everything = true
-				continue
 			}
 			written, err := c.commit(ctx, writes, v)
 			for _, w := range writes[:written] {
@@ -136,40 +139,74 @@ func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, 
 
 // A view is the store as one write sees it.
 type view struct {
-	network subnet.Config
+	network  subnet.Config
+	reserved reservations
+	// entries holds the services that were read, out of count.
 	entries map[svc.ID]*entry
-	// allocation is the revision of the key that every allocation rewrites.
+	count   int
+	// others covers what the rest hold. It is nil if there is no rest.
+	others *ledger
+	// allocation is the revision of the key that every allocation rewrites, and ledger its next value.
 	allocation int64
+	ledger     []byte
 	// configured is the revision of the network config.
 	configured int64
 }
 
-func (c *Catalog) read(ctx context.Context, id svc.ID, everything bool) (*view, error) {
+// read returns a view with some services. It has all if they are many, or if the store has no ledger.
+func (c *Catalog) read(ctx context.Context, ids []svc.ID) (*view, error) {
 	keys := c.store.Keys
-	response, err := c.store.Txn(ctx, nil, clientv3.OpGet(keys.Config()), clientv3.OpGet(keys.Allocation()))
+	ops := []clientv3.Op{
+		clientv3.OpGet(keys.Config()),
+		clientv3.OpGet(keys.Allocation()),
+		store.Folder(keys.Services()).Get(clientv3.WithCountOnly()),
+	}
+	few := len(ids) <= store.MaxOps
+	for i := 0; few && i < len(ids); i++ {
+		ops = append(ops, clientv3.OpGet(c.key(ids[i])))
+	}
+	response, err := c.store.Txn(ctx, nil, ops...)
 	if err != nil {
 		return nil, err
 	}
-	v := &view{entries: map[svc.ID]*entry{}}
-	for _, kv := range response.Responses[0].GetResponseRange().Kvs {
-		v.configured = kv.ModRevision
-		if v.network, err = subnet.ParseConfig(kv.Value); err != nil {
-			return nil, fmt.Errorf("the network config: %w", err)
-		}
+	answer := func(i int) *pb.RangeResponse { return response.Responses[i].GetResponseRange() }
+	config, allocation := answer(0).Kvs, answer(1).Kvs
+	if len(config) == 0 {
+		return nil, store.ErrNoConfig
 	}
-	for _, kv := range response.Responses[1].GetResponseRange().Kvs {
-		v.allocation = kv.ModRevision
+	v := &view{configured: config[0].ModRevision, count: int(answer(2).Count)}
+	if v.network, err = subnet.ParseConfig(config[0].Value); err != nil {
+		return nil, fmt.Errorf("the network config: %w", err)
 	}
-	span := store.Key(c.key(id))
-	if everything {
-		span = store.Folder(keys.Services())
+	if c.reserved != nil {
+		v.reserved = c.reserved(v.network)
 	}
-	kvs, _, err := c.store.List(ctx, span)
-	entries := c.decode(kvs)
+	if len(allocation) > 0 {
+		v.allocation, v.others = allocation[0].ModRevision, decodeLedger(allocation[0].Value, v.count)
+	}
+	if !few || v.others == nil {
+		return v, c.readAll(ctx, v)
+	}
+	var kvs []*mvccpb.KeyValue
+	for i := len(ops) - len(ids); i < len(ops); i++ {
+		kvs = append(kvs, answer(i).Kvs...)
+	}
+	v.setEntries(c.decode(kvs))
+	return v, nil
+}
+
+func (c *Catalog) readAll(ctx context.Context, v *view) error {
+	kvs, _, err := c.store.List(ctx, store.Folder(c.store.Keys.Services()))
+	v.setEntries(c.decode(kvs))
+	v.count, v.others = len(kvs), nil
+	return err
+}
+
+func (v *view) setEntries(entries []entry) {
+	v.entries = make(map[svc.ID]*entry, len(entries))
 	for i := range entries {
 		v.entries[entries[i].id] = &entries[i]
 	}
-	return v, err
 }
 
 // plan decides the writes for the services from one on.
@@ -192,10 +229,10 @@ func (v *view) plan(ids []svc.ID, from int, draftOf func(int, *entry) (svc.Draft
 			return nil, &DraftError{i, err}
 		}
 	}
-	writes, count := make([]write, 0, len(ids)-from), len(v.entries)
+	writes, count := make([]write, 0, len(ids)-from), v.count
 	for i := from; i < len(ids); i++ {
 		w, err := settle(a, drafts[i], v.entries[ids[i]])
-		if w.Outcome == Created {
+		if err == nil && w.Outcome == Created {
 			if count++; count > MaxServices {
 				err = fmt.Errorf("the store would hold more than the limit of %d services", MaxServices)
 			}
@@ -205,7 +242,8 @@ func (v *view) plan(ids []svc.ID, from int, draftOf func(int, *entry) (svc.Draft
 		}
 		writes = append(writes, w)
 	}
-	return writes, nil
+	v.ledger, err = ledgerFormat.Encode(cmp.Or(v.others, new(ledger)).with(a.holders, count))
+	return writes, err
 }
 
 // settle turns a draft into the service that is stored in place of old, which may be nil.
@@ -219,6 +257,9 @@ func settle(a *allocator, draft svc.Draft, old *entry) (w write, err error) {
 		}
 	}
 	if w.Service, err = a.fill(draft, &before); err != nil {
+		return w, err
+	}
+	if err := checkCost(&w.Service, &before); err != nil {
 		return w, err
 	}
 	if w.Service.Created = before.Created; before.Created.IsZero() {
@@ -259,7 +300,7 @@ func (c *Catalog) commit(ctx context.Context, writes []write, v *view) (done int
 			conditions = append(conditions,
 				clientv3.Compare(clientv3.ModRevision(key), "=", allocation),
 				clientv3.Compare(clientv3.ModRevision(c.store.Keys.Config()), "=", v.configured))
-			ops = append(ops, clientv3.OpPut(key, `{"version":1}`))
+			ops = append(ops, clientv3.OpPut(key, string(v.ledger)))
 		}
 		response, err := c.store.Txn(ctx, conditions, ops...)
 		if err != nil {

@@ -33,7 +33,7 @@ func LoadSaved(p layout.Paths) (map[svc.ID]*svc.Service, error) {
 	}
 	services := make(map[svc.ID]*svc.Service, len(saved.Services))
 	for _, s := range saved.Services {
-		if s != nil && s.Validate() == nil {
+		if s != nil && s.ValidateAnySize() == nil {
 			services[s.ID()] = s
 		}
 	}

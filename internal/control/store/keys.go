@@ -22,7 +22,7 @@ func (k Keys) Nodes() string { return string(k) + "/twill/nodes/" }
 func (k Keys) Owners() string { return string(k) + "/twill/owners/" }
 
 // Allocation is rewritten with each change to the services' cluster IPs and node ports, so that a
-// transaction can tell that there has been none.
+// transaction can tell that there has been none. Its value says which are in use.
 func (k Keys) Allocation() string { return string(k) + "/twill/allocation" }
 
 // Services holds each service, by its id.
