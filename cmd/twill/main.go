@@ -43,7 +43,7 @@ func execute(ctx context.Context, root *cobra.Command, args []string) int {
 	// Whatever fails before a command's own code starts is wrong usage.
 	started := false
 	prepare(root, &started)
-	root.SetArgs(withTwoDashes(root, args))
+	root.SetArgs(withJoinedBooleans(root, withTwoDashes(root, args)))
 	cmd, err := root.ExecuteContextC(ctx)
 	if err == nil {
 		return 0
@@ -51,9 +51,7 @@ func execute(ctx context.Context, root *cobra.Command, args []string) int {
 	if status, ok := errors.AsType[exitStatus](err); ok {
 		return int(status)
 	}
-	for line := range strings.SplitSeq(err.Error(), "\n") {
-		root.PrintErrln("twill:", printable(strings.ReplaceAll(line, "\t", " ")))
-	}
+	printError(root, err)
 	if !started || errors.As(err, new(usageError)) || errors.As(err, new(setup.FlagError)) {
 		root.PrintErrf("See '%s --help'.\n", cmd.CommandPath())
 		return statusUsage
@@ -61,13 +59,50 @@ func execute(ctx context.Context, root *cobra.Command, args []string) int {
 	return statusFailure
 }
 
-// prepare makes every command note that it started, and every group refuse an unknown member.
+func printError(cmd *cobra.Command, err error) {
+	const mostLines = 100
+	lines := strings.SplitN(err.Error(), "\n", mostLines+1)
+	if len(lines) > mostLines {
+		lines[mostLines] = fmt.Sprintf("and %d more lines", 1+strings.Count(lines[mostLines], "\n"))
+	}
+	for _, line := range lines {
+		cmd.PrintErrln("twill:", printable(shortened(strings.ReplaceAll(line, "\t", " "))))
+	}
+	if advice := daemonAdvice(err); advice != "" {
+		cmd.PrintErrln(advice)
+	}
+}
+
+// interruptible returns as soon as the context ends, and leaves the work to the program's exit. It is
+// for reading and parsing input, which take no context.
+func interruptible[T any](ctx context.Context, work func() (T, error)) (T, error) {
+	var (
+		value, none T
+		done        = make(chan error, 1)
+	)
+	go func() {
+		var err error
+		value, err = work()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return value, err
+	case <-ctx.Done():
+		return none, errors.New("interrupted; nothing was changed")
+	}
+}
+
+// prepare makes every command note that it started and explain wrong usage, and every group refuse an
+// unknown member.
 func prepare(cmd *cobra.Command, started *bool) {
 	run := cmd.RunE
 	if run == nil && cmd.HasParent() {
 		cmd.Args = cobra.NoArgs
 		run = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 	}
+	explainArgs(cmd)
+	cmd.Flags().VisitAll(allowDays)
 	if run != nil {
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			*started = true

@@ -31,7 +31,7 @@ func addNetworkFlags(flags *pflag.FlagSet, e *setup.NetworkEdit) {
 	flags.Var(listOf(&e.Pods, "cidrs", parsePrefix), "network", "the pod network: a range of either family, or one of each")
 	flags.Var(listOf(&e.Services, "cidrs", parsePrefix), "service-network", "the range of cluster IPs, likewise")
 	flags.StringVar(&e.Backend, "backend", "", "`type` of backend: vxlan (a new network's default), host-gw, udp, wireguard or ipip")
-	flags.Uint16Var(&e.MTU, "mtu", 0, "`size` of the largest packet between nodes, where the path is narrower than the uplink")
+	flags.Uint16Var(&e.MTU, "mtu", 0, "`size` of the largest packet between nodes, where the path is narrower than the uplink; 0 for the uplink's")
 	flags.BoolFunc("fast-path", "on vxlan, take established flows past the bridge and netfilter; --fast-path=false ends that", func(text string) error {
 		on, err := strconv.ParseBool(text)
 		e.FastPath = &on
@@ -64,6 +64,12 @@ func newNetworkSetCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		edit.DefaultMTU = flags.Changed("mtu") && edit.MTU == 0
+		edit.DefaultDomain = flags.Changed("cluster-domain") && edit.Domain == ""
+		edit.NoServices = flags.Changed("service-network") && len(edit.Services) == 0
+		if flags.Changed("network") && len(edit.Pods) == 0 || flags.Changed("backend") && edit.Backend == "" {
+			return usagef("--network and --backend cannot be empty; leave out what is to stay as it is")
+		}
 		if whole == nil && edit.IsZero() {
 			return usagef("give the JSON, --file, or flags such as --network 10.244.0.0/16")
 		}
@@ -71,8 +77,16 @@ func newNetworkSetCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		stored, _ := leases.New(s).Config(cmd.Context()) // The write is done, and only the notes need this.
+		noteIgnoredFields(cmd, stored)
 		return printNetwork(cmd.OutOrStdout(), config)
 	})
+}
+
+func noteIgnoredFields(cmd *cobra.Command, config []byte) {
+	for _, note := range subnet.IgnoredFields(config) {
+		warnf(cmd, "%s", note)
+	}
 }
 
 // wholeConfig returns the config that the command was given, or nil. An empty one is not nil.
@@ -83,7 +97,7 @@ func wholeConfig(cmd *cobra.Command, args []string, file string) ([]byte, error)
 	case len(args) > 0:
 		return []byte(args[0]), nil
 	case file != "":
-		text, err := readConfigFile(cmd, file)
+		text, err := interruptible(cmd.Context(), func() ([]byte, error) { return readConfigFile(cmd, file) })
 		return append([]byte{}, text...), err
 	}
 	return nil, nil
@@ -127,6 +141,7 @@ func newNetworkShowCommand() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("the stored network config is invalid: %w; correct it with `twill network set`", err)
 		}
+		noteIgnoredFields(cmd, text)
 		held, _, err := registry.Census(cmd.Context())
 		if err = cmp.Or(err, printNetwork(out, config)); err != nil || len(held) == 0 {
 			return err
@@ -150,6 +165,9 @@ func printNetwork(w io.Writer, c subnet.Config) error {
 		backend += fmt.Sprintf(", UDP ports %d and %d", first, last)
 	} else if first != 0 {
 		backend += fmt.Sprintf(", UDP port %d", first)
+	}
+	if c.Backend.MTU != 0 {
+		backend += fmt.Sprintf(", MTU %d", c.Backend.MTU)
 	}
 	if c.Backend.FastPath {
 		backend += ", fast path"

@@ -97,6 +97,30 @@ func printable(text string) string {
 	return text
 }
 
+// shortened cuts the middle out of any word, and then any message, that is too long to read. Errors
+// quote their input, which may be megabytes, and the cause and the remedy stand around it.
+func shortened(message string) string {
+	const longestWord, longestMessage = 300, 2000
+	cut := func(text string, longest int) string {
+		if len(text) <= longest {
+			return text
+		}
+		kept := longest / 4
+		head, tail := strings.ToValidUTF8(text[:kept], ""), strings.ToValidUTF8(text[len(text)-kept:], "")
+		return fmt.Sprintf("%s[%d bytes left out]%s", head, len(text)-len(head)-len(tail), tail)
+	}
+	var words strings.Builder
+	for word := range strings.SplitAfterSeq(message, " ") {
+		words.WriteString(cut(word, longestWord))
+	}
+	return cut(words.String(), longestMessage)
+}
+
+// warnf tells the user of something that does not stop the command.
+func warnf(cmd *cobra.Command, format string, args ...any) {
+	cmd.PrintErrln("twill:", printable(shortened(fmt.Sprintf(format, args...))))
+}
+
 // joined writes a list for a table cell.
 func joined[T fmt.Stringer](values []T) string {
 	if len(values) == 0 {

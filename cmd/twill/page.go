@@ -62,7 +62,7 @@ func (p *page) table(rows [][]string) {
 		}
 	}
 	for _, row := range rows {
-		lead, last := "", row[len(row)-1]
+		lead, last := "", printable(row[len(row)-1])
 		for i, cell := range row[:len(row)-1] {
 			if cell = printable(cell); width(lead)+width(cell) > columns {
 				p.WriteString(strings.TrimRight(lead, " ") + "\n")

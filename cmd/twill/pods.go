@@ -15,7 +15,15 @@ import (
 
 func newPodsCommand() *cobra.Command {
 	var paths layout.Paths
-	cmd := &cobra.Command{Use: "pods", Short: "List this node's pods, with what selectors can match", Aliases: []string{"pod"}, Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use:        "pods",
+		Short:      "List this node's pods, with what selectors can match",
+		Aliases:    []string{"pod"},
+		SuggestFor: []string{"list", "ls", "ps"},
+		// The verb that other groups list with may be added.
+		ValidArgs: []string{"list", "ls"},
+		Args:      cobra.MatchAll(cobra.MaximumNArgs(1), cobra.OnlyValidArgs),
+	}
 	output := addOutputFlag(cmd.Flags())
 	addPathFlags(cmd.Flags(), &paths)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -43,7 +51,7 @@ func pairsCell(pairs map[string]string) string {
 	}
 	var texts []string
 	for _, key := range slices.Sorted(maps.Keys(pairs)) {
-		texts = append(texts, key+"="+pairs[key])
+		texts = append(texts, printable(key)+"="+printable(pairs[key]))
 	}
 	return strings.Join(texts, ",")
 }

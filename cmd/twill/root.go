@@ -29,6 +29,8 @@ func newRoot() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	root.AddCommand(newVersionCommand(), newManualCommand(), newIdleCommand(), newFindServerCommand())
+	root.AddCommand(newVersionCommand(), newManualCommand(), newIdleCommand(), newFindServerCommand(), newConnectionTopic())
+	addUsualAliases(root)
+	hideConnectionFlags(root, connectionFlags())
 	return root
 }

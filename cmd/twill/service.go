@@ -40,10 +40,11 @@ func newServiceCreateCommand() *cobra.Command {
 		if err := draft.Service.Validate(); err != nil {
 			return usageError{err}
 		}
-		result, err := etcd.New(s).Create(cmd.Context(), draft)
+		result, err := guardedCatalog(cmd.Context(), s).Create(cmd.Context(), draft)
 		if err != nil {
 			return err
 		}
+		warnOfResults(cmd, s, result)
 		return printResults(cmd, output, result)
 	})
 }
@@ -61,10 +62,11 @@ func newServiceUpdateCommand() *cobra.Command {
 	flags.addEndpointEdits()
 	output := addOutputFlag(cmd.Flags())
 	return withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
-		result, err := etcd.New(s).Edit(cmd.Context(), svc.ID(args[0]), flags.apply)
+		result, err := guardedCatalog(cmd.Context(), s).Edit(cmd.Context(), svc.ID(args[0]), flags.apply)
 		if err != nil {
 			return err
 		}
+		warnOfResults(cmd, s, result)
 		return printResults(cmd, output, result)
 	})
 }

@@ -153,6 +153,9 @@ func (f *serviceFlags) applyNodePorts(d *svc.Draft) error {
 	if f.flags.Changed("health-check-node-port") || f.flags.Changed("external-traffic-policy") && s.ExternalPolicy == svc.Cluster {
 		s.HealthCheckNodePort = 0
 	}
+	if len(f.healthPort) > 1 {
+		return usagef("--health-check-node-port: a service has only one")
+	}
 	for _, port := range f.healthPort {
 		s.HealthCheckNodePort, d.HealthCheck = port, port == 0
 	}

@@ -150,6 +150,9 @@ func newServiceShowCommand() *cobra.Command {
 			return printYAML(cmd.OutOrStdout(), found[0])
 		}
 		s := &found[0]
+		if len(s.Selector) > 0 && len(s.Current) == len(s.Endpoints) && output.format == formatText {
+			warnf(cmd, "service %q: %s", s.ID(), noPodMatches)
+		}
 		err := s.countConnections(cmd)
 		return errors.Join(show(cmd, output, s, func(p *page) { p.service(*s) }), err)
 	}

@@ -2,25 +2,14 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"twill/internal/node/layout"
 	"twill/internal/node/localapi"
 )
-
-// daemonPatience is far above the time that the busiest daemon takes to answer.
-const daemonPatience = 30 * time.Second
-
-func askDaemon[T any](cmd *cobra.Command, paths layout.Paths, path string) (T, error) {
-	ctx, cancel := context.WithTimeout(cmd.Context(), daemonPatience)
-	defer cancel()
-	return localapi.Get[T](ctx, paths.Socket(), path)
-}
 
 // A shownStatus is the node's, with its peers'.
 type shownStatus struct {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -11,6 +12,7 @@ import (
 	"twill/internal/control/store"
 	"twill/internal/node/layout"
 	"twill/internal/node/localapi"
+	"twill/subnet"
 )
 
 func addStoreFlags(flags *pflag.FlagSet, s *store.Settings) {
@@ -35,8 +37,13 @@ func withStore(cmd *cobra.Command, run storeRun) *cobra.Command {
 	addStateDirFlag(cmd.Flags(), &paths)
 	cmd.Flags().SortFlags = false
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		guessed := false
 		if !namesStore(cmd) {
-			if settings, err = localStore(cmd, paths); err != nil {
+			settings, err = localStore(cmd, paths)
+			guessed = errors.Is(err, errNoCluster)
+			if guessed {
+				settings = store.DefaultSettings()
+			} else if err != nil {
 				return err
 			}
 		}
@@ -45,7 +52,11 @@ func withStore(cmd *cobra.Command, run storeRun) *cobra.Command {
 			return usageError{err}
 		}
 		defer s.Close()
-		return run(cmd, args, s)
+		err = run(cmd, args, s)
+		if guessed && errors.Is(err, subnet.ErrUnreachable) {
+			return errNoCluster
+		}
+		return err
 	}
 	return cmd
 }
@@ -55,7 +66,11 @@ func namesStore(cmd *cobra.Command) (named bool) {
 	return named
 }
 
-// localStore returns the store of the machine's credential, or else its daemon's, or else flannel's default.
+// errNoCluster reports a machine that does not know where its store is. Flannel's default is then tried.
+var errNoCluster = fmt.Errorf("%w, and this machine has no cluster's address saved; to name an etcd, give --etcd-endpoints",
+	localapi.ErrNoDaemon)
+
+// localStore returns the store of the machine's credential, or else its daemon's.
 func localStore(cmd *cobra.Command, paths layout.Paths) (store.Settings, error) {
 	credential, unjoined := cluster.LoadCredential(paths.StateDir)
 	if unjoined == nil {
@@ -70,7 +85,7 @@ func localStore(cmd *cobra.Command, paths layout.Paths) (store.Settings, error) 
 	case !errors.Is(err, localapi.ErrNoDaemon):
 		return settings, err
 	case errors.Is(unjoined, cluster.ErrNotJoined):
-		return store.DefaultSettings(), nil
+		return settings, errNoCluster
 	}
 	return settings, unjoined
 }

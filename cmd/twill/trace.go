@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -17,7 +16,7 @@ import (
 )
 
 func describeNode(cmd *cobra.Command, paths layout.Paths, q diagnose.Query) (*diagnose.Node, error) {
-	ctx, cancel := context.WithTimeout(cmd.Context(), daemonPatience)
+	ctx, cancel := daemonContext(cmd, paths)
 	defer cancel()
 	return daemon.Describe(ctx, paths, q)
 }

@@ -26,7 +26,9 @@ func watchable(cmd *cobra.Command) *cobra.Command {
 		if file, ok := out.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
 			clearScreen = "\x1b[H\x1b[2J"
 		}
+		ctx := cmd.Context()
 		for shown := ""; ; {
+			cmd.SetContext(ctx) // A daemon that was frozen in the last round is asked again.
 			var text bytes.Buffer
 			cmd.SetOut(&text)
 			to, err := out, once(cmd, args)
@@ -38,7 +40,7 @@ func watchable(cmd *cobra.Command) *cobra.Command {
 			} else if err != nil && !isStatus {
 				text.Reset()
 				to = cmd.ErrOrStderr()
-				fmt.Fprintln(&text, "twill:", printable(err.Error()))
+				fmt.Fprintln(&text, "twill:", printable(shortened(err.Error())))
 			}
 			if text.String() != shown {
 				if _, err := io.WriteString(to, clearScreen+text.String()); err != nil {

@@ -16,6 +16,9 @@ import (
 // ErrNoDaemon reports that nothing listens on the socket.
 var ErrNoDaemon = errors.New("the twill daemon is not running")
 
+// ErrSilent reports a daemon that holds its socket, and gave no answer by the deadline.
+var ErrSilent = errors.New("the twill daemon does not answer")
+
 // maxAnswer is far above the status of the largest cluster.
 const maxAnswer = 256 << 20
 
@@ -37,6 +40,11 @@ func Get[T any](ctx context.Context, socket, path string) (value T, err error) {
 // GetText is Get for an answer that need not be JSON.
 func GetText(ctx context.Context, socket, path string) ([]byte, error) {
 	answer, err := exchange(ctx, socket, "GET "+path+" HTTP/1.0\r\n\r\n")
+	// The kernel refuses with EAGAIN once too many connections wait for a daemon that accepts none.
+	late := err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded)
+	if late && !errors.Is(err, ErrNoDaemon) || errors.Is(err, syscall.EAGAIN) {
+		return nil, fmt.Errorf("%w on %s", ErrSilent, socket)
+	}
 	if err != nil {
 		return nil, err
 	}

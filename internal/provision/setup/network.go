@@ -30,14 +30,18 @@ type NetworkEdit struct {
 	Domain   string
 	MTU      uint16
 	FastPath *bool
+	// Each of these takes a setting out of the config.
+	DefaultMTU, DefaultDomain, NoServices bool
 }
 
 // IsZero reports whether the edit changes nothing.
 func (e NetworkEdit) IsZero() bool {
-	return len(e.Pods)+len(e.Services) == 0 && e.Domain == "" && !e.editsBackend()
+	return len(e.Pods)+len(e.Services) == 0 && e.Domain == "" && !e.DefaultDomain && !e.NoServices && !e.editsBackend()
 }
 
-func (e NetworkEdit) editsBackend() bool { return e.Backend != "" || e.MTU != 0 || e.FastPath != nil }
+func (e NetworkEdit) editsBackend() bool {
+	return e.Backend != "" || e.MTU != 0 || e.DefaultMTU || e.FastPath != nil
+}
 
 // Apply returns a config's text with the edit made. A nil text stands for a new network's.
 func (e NetworkEdit) Apply(text []byte) ([]byte, error) {
@@ -60,6 +64,13 @@ func (e NetworkEdit) Apply(text []byte) ([]byte, error) {
 	if len(e.Pods) > 0 {
 		put(config, "EnableIPv4", config["Network"] != nil)
 		put(config, "EnableIPv6", config["IPv6Network"] != nil)
+	}
+	if e.NoServices {
+		config.take("ServiceNetwork")
+		config.take("IPv6ServiceNetwork")
+	}
+	if e.DefaultDomain {
+		config.take("ClusterDomain")
 	}
 	if e.Domain != "" {
 		put(config, "ClusterDomain", e.Domain)
@@ -98,6 +109,9 @@ func (e NetworkEdit) putBackend(config object) error {
 	}
 	if e.Backend != "" {
 		put(backend, "Type", e.Backend)
+	}
+	if e.DefaultMTU {
+		backend.take("MTU")
 	}
 	if e.MTU != 0 {
 		put(backend, "MTU", e.MTU)
