@@ -202,7 +202,10 @@ func (a *allocator) clusterIP(id svc.ID, family netip.Addr, had []netip.Addr) (n
 			return addr, nil
 		}
 		addr = addr.Next()
-		if last.Less(addr) {
+		if a.others != nil {
+			addr = a.others.firstFree(addr)
+		}
+		if !addr.IsValid() || last.Less(addr) {
 			if a.others != nil {
 				return addr, errUnsure // What deleted services had comes before the lowest addresses.
 			}

@@ -50,6 +50,14 @@ func (l *ledger) covers(h holding) bool {
 	return l.Ports[h.protocol].contain(port(h.port))
 }
 
+// firstFree returns the lowest address, from one on, that the ledger does not cover.
+func (l *ledger) firstFree(from netip.Addr) netip.Addr {
+	if from.Is4() {
+		return l.IPv4.firstFree(from)
+	}
+	return l.IPv6.firstFree(from)
+}
+
 // with returns a ledger that also covers some holdings.
 func (l *ledger) with(held map[holding]svc.ID, services int) ledger {
 	next := ledger{Services: services, IPv4: slices.Clone(l.IPv4), IPv6: slices.Clone(l.IPv6)}
@@ -89,9 +97,15 @@ type countable[T any] interface {
 // runs holds the first and the last of each stretch of consecutive values, in order.
 type runs[T countable[T]] [][2]T
 
-func (r runs[T]) contain(value T) bool {
-	i, _ := slices.BinarySearchFunc(r, value, func(run [2]T, value T) int { return run[1].Compare(value) })
-	return i < len(r) && r[i][0].Compare(value) <= 0
+func (r runs[T]) contain(value T) bool { return r.firstFree(value) != value }
+
+// firstFree returns the lowest value, from one on, that no run holds.
+func (r runs[T]) firstFree(from T) T {
+	i, _ := slices.BinarySearchFunc(r, from, func(run [2]T, value T) int { return run[1].Compare(value) })
+	if i < len(r) && r[i][0].Compare(from) <= 0 {
+		return r[i][1].Next()
+	}
+	return from
 }
 
 // merged sorts runs, and joins those that touch and those past maxRuns.

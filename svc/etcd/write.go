@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -106,7 +107,7 @@ func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, 
 	results := make([]Result, 0, len(ids))
 	err := store.UntilUnraced(func() error {
 		for len(results) < len(ids) {
-			done := len(results)
+			done, began := len(results), time.Now()
 			v, err := c.read(ctx, ids[done:])
 			if err != nil {
 				return err
@@ -125,6 +126,9 @@ func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, 
 			for _, w := range writes[:written] {
 				results = append(results, w.Result)
 			}
+			if errors.Is(err, store.ErrRaced) {
+				standBack(ctx, time.Since(began))
+			}
 			if err != nil {
 				return err
 			}
@@ -135,6 +139,16 @@ func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, 
 		return nil, err
 	}
 	return results, nil
+}
+
+// standBack waits for as long as some other writers may need for a try each. Writers that all tried
+// again at once would lose in all but one case, and their work would grow with the square of their number.
+func standBack(ctx context.Context, try time.Duration) {
+	const writers, longest = 16, time.Second
+	select {
+	case <-ctx.Done():
+	case <-time.After(rand.N(min(writers*try, longest) + 1)):
+	}
 }
 
 // A view is the store as one write sees it.
