@@ -30,6 +30,10 @@ func warnOfResults(cmd *cobra.Command, s *store.Store, results ...etcd.Result) {
 			selecting = append(selecting, service.ID())
 		}
 	}
+	// A script that reads JSON often makes a service before its pods, and need not wait for them.
+	if output := cmd.Flag("output"); output != nil && output.Value.String() == string(formatJSON) {
+		return
+	}
 	ctx, cancel := context.WithTimeout(cmd.Context(), selectionPatience)
 	defer cancel()
 	for _, id := range etcd.New(s).AwaitSelections(ctx, selecting) {
