@@ -54,9 +54,11 @@ func (c Config) whyIgnored(name string, value any) string {
 	case field == "":
 		return unknownField
 	case isZero(value):
-	case strings.HasPrefix(field, "IPv6") && !has(IPv6):
-		return "EnableIPv6 is not true"
-	case (strings.HasSuffix(field, "Network") || strings.HasPrefix(field, "Subnet")) && !strings.HasPrefix(field, "IPv6") && !has(IPv4):
+	case strings.HasPrefix(field, "IPv6"):
+		if !has(IPv6) {
+			return "EnableIPv6 is not true"
+		}
+	case (strings.HasSuffix(field, "Network") || strings.HasPrefix(field, "Subnet")) && !has(IPv4):
 		return "EnableIPv4 is false"
 	}
 	return ""

@@ -43,7 +43,8 @@ func hideConnectionFlags(cmd *cobra.Command, flags *pflag.FlagSet) {
 		}
 	})
 	if hidden {
-		cmd.SetUsageTemplate(cmd.Root().UsageTemplate() + "\nSee 'twill help connection' for the flags that say where etcd and the node's files are.\n")
+		const footer = "\nSee 'twill help connection' for the flags that say where etcd and the node's files are.\n"
+		cmd.SetUsageTemplate(cmd.Root().UsageTemplate() + footer)
 	}
 	for _, child := range cmd.Commands() {
 		hideConnectionFlags(child, flags)

@@ -51,6 +51,9 @@ func execute(ctx context.Context, root *cobra.Command, args []string) int {
 	if status, ok := errors.AsType[exitStatus](err); ok {
 		return int(status)
 	}
+	if cmd == root && len(args) > 0 && !strings.HasPrefix(args[0], "-") {
+		err = unknownCommand(root, args[0])
+	}
 	printError(root, err)
 	if !started || errors.As(err, new(usageError)) || errors.As(err, new(setup.FlagError)) {
 		root.PrintErrf("See '%s --help'.\n", cmd.CommandPath())

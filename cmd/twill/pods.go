@@ -11,6 +11,7 @@ import (
 	"twill/internal/node/layout"
 	"twill/internal/node/localapi"
 	"twill/internal/node/pods"
+	"twill/internal/node/statefile"
 )
 
 func newPodsCommand() *cobra.Command {
@@ -19,7 +20,7 @@ func newPodsCommand() *cobra.Command {
 		Use:        "pods",
 		Short:      "List this node's pods, with what selectors can match",
 		Aliases:    []string{"pod"},
-		SuggestFor: []string{"list", "ls", "ps"},
+		SuggestFor: []string{"ps"},
 		// The verb that other groups list with may be added.
 		ValidArgs: []string{"list", "ls"},
 		Args:      cobra.MatchAll(cobra.MaximumNArgs(1), cobra.OnlyValidArgs),
@@ -30,6 +31,9 @@ func newPodsCommand() *cobra.Command {
 		records, err := pods.Running(paths)
 		if err != nil && len(records) == 0 {
 			return err
+		}
+		if len(records) == 0 && output.format == formatText && !statefile.Exists(paths.Socket()) {
+			warnf(cmd, "%v. %s", localapi.ErrNoDaemon, daemonAdvice(localapi.ErrNoDaemon))
 		}
 		return errors.Join(show(cmd, output, append([]pods.Record{}, records...), func(p *page) { p.table(podRows(records...)) }), err)
 	}

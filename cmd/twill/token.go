@@ -21,7 +21,8 @@ func newTokenCommand() *cobra.Command {
 func withRoster(cmd *cobra.Command, run func(cmd *cobra.Command, args []string, r cluster.Roster) error) *cobra.Command {
 	return withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
 		if !s.Own {
-			return errors.New("tokens are for a cluster on twill's own servers, and this machine is not in one; on your own etcd, add a node with `twill init --etcd-endpoints`")
+			return errors.New("tokens are for a cluster on twill's own servers, and this machine is not in one; " +
+				"run `twill init` or `twill join` first or, on your own etcd, add a node with `twill init --etcd-endpoints`")
 		}
 		return run(cmd, args, cluster.Roster{Store: s})
 	})

@@ -36,12 +36,37 @@ func explainArgs(cmd *cobra.Command) {
 				return fmt.Errorf("too many arguments; %s", usage)
 			}
 		}
-		required := regexp.MustCompile(` [A-Z][A-Z|=]*\b`).FindAllString(regexp.MustCompile(`\[--.*?\]`).ReplaceAllString(cmd.Use, ""), -1)
+		withoutFlags := regexp.MustCompile(`\[--.*?\]`).ReplaceAllString(cmd.Use, "")
+		required := regexp.MustCompile(` [A-Z][A-Z|=]*\b`).FindAllString(withoutFlags, -1)
 		if len(args) >= len(required) {
 			return fmt.Errorf("an argument is missing; %s", usage)
 		}
 		return fmt.Errorf("%s is missing; %s", strings.TrimSpace(required[len(args)]), usage)
 	}
+}
+
+// unknownCommand answers a first word that is no command, such as a verb without its noun.
+func unknownCommand(root *cobra.Command, word string) error {
+	var meant []string
+	for _, group := range root.Commands() {
+		for _, verb := range group.Commands() {
+			if verb.Name() == word || verb.HasAlias(word) {
+				meant = append(meant, "`"+group.CommandPath()+" "+word+"`")
+			}
+		}
+		if slices.Contains(group.ValidArgs, word) {
+			meant = append(meant, "`"+group.CommandPath()+"`")
+		}
+	}
+	if len(meant) == 0 {
+		for _, name := range root.SuggestionsFor(word) {
+			meant = append(meant, "`"+root.Name()+" "+name+"`")
+		}
+	}
+	if len(meant) == 0 {
+		return fmt.Errorf("unknown command %q", word)
+	}
+	return fmt.Errorf("unknown command %q; did you mean %s?", word, strings.Join(meant, " or "))
 }
 
 // truthOf returns "true" or "false" for each way that people write those, and else "".
@@ -140,7 +165,6 @@ func addUsualAliases(cmd *cobra.Command) {
 				cmd.Aliases = append(cmd.Aliases, verb)
 			}
 		}
-		cmd.Parent().SuggestFor = append(cmd.Parent().SuggestFor, verbs...)
 	}
 	for _, child := range cmd.Commands() {
 		addUsualAliases(child)

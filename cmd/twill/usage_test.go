@@ -3,8 +3,10 @@ package main
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -12,9 +14,11 @@ import (
 	"testing"
 	"time"
 
+	"twill/internal/control/store"
 	"twill/internal/lab/etcdtest"
 	"twill/internal/node/layout"
 	"twill/internal/node/pods"
+	"twill/svc"
 )
 
 // twill runs a command line, and returns all that it printed followed by its exit status.
@@ -28,7 +32,9 @@ func twill(ctx context.Context, input io.Reader, args ...string) string {
 }
 
 func TestMistakesGetAUsefulAnswer(t *testing.T) {
-	t.Setenv("TWILL_RUN_DIR", t.TempDir())
+	for _, name := range []string{"TWILL_RUN_DIR", "TWILL_STATE_DIR", "TWILL_CNI_DATA_DIR"} {
+		t.Setenv(name, t.TempDir())
+	}
 	for line, want := range map[string]string{
 		"service show":               "NAME is missing; usage: twill service show NAME",
 		"service rm":                 "NAME is missing",
@@ -36,7 +42,9 @@ func TestMistakesGetAUsefulAnswer(t *testing.T) {
 		"run":                        "COMMAND is missing",
 		"node rm a b":                "too many arguments",
 		"token frobnicate":           "it has create, list, revoke",
-		"ls":                         "service",
+		"ls":                         "or `twill pods` or `twill service ls`",
+		"stauts":                     "did you mean `twill status`?",
+		"pods":                       "run `twill init`",
 		"token create --ttl 7":       "such as 90s",
 		"token create --ttl 999999w": "such as 90s",
 		"status":                     "run `twill init` or `twill join`",
@@ -84,7 +92,7 @@ func FuzzDuration(f *testing.F) {
 
 func TestWritesAreRefusedOrWarnedOf(t *testing.T) {
 	e := etcdtest.Start(t, `{"Network":"10.244.0.0/16","ServiceNetwork":"10.96.0.0/16","Backend":{"Type":"vxlan"}}`)
-	endpoint := e.Store.Endpoints()[0]
+	endpoint := e.Endpoints()[0]
 	t.Setenv("TWILL_ETCD_ENDPOINTS", endpoint)
 	t.Setenv("TWILL_ETCD_PREFIX", string(e.Keys))
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -113,6 +121,20 @@ func TestWritesAreRefusedOrWarnedOf(t *testing.T) {
 	} {
 		if got := twill(t.Context(), nil, strings.Fields(step.line)...); !strings.Contains(got, step.want) {
 			t.Errorf("twill %s: got %q, want %q", step.line, got, step.want)
+		}
+	}
+}
+
+func TestTheStoresPortsAreReserved(t *testing.T) {
+	for endpoint, want := range map[string]string{"https://192.0.2.1:7117": "[7116 7117 7118]", "192.0.2.1:2379": "[2379]"} {
+		var ports []uint16
+		for _, r := range storePorts(t.Context(), etcdtest.Open(t, store.Settings{Endpoints: []string{endpoint}})) {
+			if r.Protocol == svc.TCP && r.At(netip.MustParseAddr("192.0.2.1")) {
+				ports = append(ports, r.Port)
+			}
+		}
+		if fmt.Sprint(ports) != want {
+			t.Errorf("for %s: %v, want %s", endpoint, ports, want)
 		}
 	}
 }

@@ -75,7 +75,7 @@ func Start(ctx context.Context, paths layout.Paths, spec Spec) (_ *Pod, err erro
 func loadList(paths layout.Paths, labels map[string]string) (*libcni.NetworkConfigList, error) {
 	text, err := os.ReadFile(paths.Conflist())
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("%w; the daemon writes it once it is ready: see `twill status`", err)
+		return nil, fmt.Errorf("%w; the daemon writes it once it is ready: run `twill init` or `twill join`, or see `twill status`", err)
 	} else if err != nil {
 		return nil, err
 	}
