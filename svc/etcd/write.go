@@ -107,11 +107,13 @@ func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, 
 	results := make([]Result, 0, len(ids))
 	err := store.UntilUnraced(func() error {
 		for len(results) < len(ids) {
-			done, began := len(results), time.Now()
+			done := len(results)
 			v, err := c.read(ctx, ids[done:])
 			if err != nil {
 				return err
 			}
+			// The first read also connects, so its time says nothing of a try's.
+			began := time.Now()
 			writes, err := v.plan(ids, done, draft)
 			if errors.Is(err, errUnsure) {
 				if err := c.readAll(ctx, v); err != nil {
@@ -144,7 +146,7 @@ func (c *Catalog) transact(ctx context.Context, ids []svc.ID, draft func(i int, 
 // standBack waits for as long as some other writers may need for a try each. Writers that all tried
 // again at once would lose in all but one case, and their work would grow with the square of their number.
 func standBack(ctx context.Context, try time.Duration) {
-	const writers, longest = 16, time.Second
+	const writers, longest = 8, time.Second / 4
 	select {
 	case <-ctx.Done():
 	case <-time.After(rand.N(min(writers*try, longest) + 1)):
