@@ -30,6 +30,13 @@ func (n Node) runs(e *Endpoint) bool {
 	return e.Node == n.Name
 }
 
+// cachesDNS reports whether a cache on the node stands in for a service's port. NodeLocal DNSCache does that by
+// giving the cluster IP to a link of its own.
+func (n Node) cachesDNS(clusterIP netip.Addr, port Port) bool {
+	const dnsPort = 53
+	return port.Port == dnsPort && slices.Contains(n.Addrs, clusterIP)
+}
+
 // Routes returns what a node does with each of a service's frontends.
 func (s *Service) Routes(n Node) []*Route {
 	var routes []*Route
@@ -44,7 +51,9 @@ func (s *Service) Routes(n Node) []*Route {
 					}
 				}
 			}
-			add(ClusterIP, []netip.Addr{clusterIP}, port.Port)
+			if !n.cachesDNS(clusterIP, port) {
+				add(ClusterIP, []netip.Addr{clusterIP}, port.Port)
+			}
 			// First, so that an address in both lists keeps its source ranges.
 			add(LoadBalancer, s.LoadBalancerIPs, port.Port)
 			add(ExternalIP, s.ExternalIPs, port.Port)

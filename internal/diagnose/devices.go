@@ -7,6 +7,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"twill/internal/linux/bridge"
 	"twill/internal/linux/kernel"
 	"twill/internal/node/layout"
 	"twill/internal/node/pods"
@@ -112,13 +113,19 @@ func (n *Node) CheckForwarding(family subnet.Family, link string) *Finding {
 func (n *Node) CheckBridgeFilter(family subnet.Family) *Finding {
 	setting := kernel.BridgeNetfilter(family == subnet.IPv4)
 	const summary = "Replies between this node's pods miss the service's translation"
-	switch value, err := setting.Get(); {
-	case err != nil:
-		return Found(MissingModule, summary).Seen("%s does not exist, so br_netfilter is not loaded", setting).Fix("Load it", "modprobe br_netfilter")
-	case value == 0:
-		return n.Restore(Found(BridgeFilterOff, summary).Seen("%s is 0", setting), Shell("sysctl -w %s=1", setting))
+	everywhere, err := setting.Get()
+	if err != nil {
+		return Found(MissingModule, summary).Seen("%s does not exist, so br_netfilter is not loaded", setting).
+			Fix("Load it, and turn off what it does to the machine's other bridges", "modprobe br_netfilter",
+				"sysctl -w net.bridge.bridge-nf-call-{ip,ip6,arp}tables=0")
 	}
-	return nil
+	option := bridge.NetfilterOption(family == subnet.IPv4)
+	// A bridge that is missing has a finding of its own.
+	if on, err := option.IsOn(); on || err != nil || everywhere != 0 {
+		return nil
+	}
+	f := Found(BridgeFilterOff, summary).Seen("`ip -d link show %s` has %s 0, and %s is 0", layout.Bridge, option, setting)
+	return n.Restore(f, Shell("ip link set %s type bridge %s 1", layout.Bridge, option))
 }
 
 // Stopped says that something which the daemon does itself is not being done.

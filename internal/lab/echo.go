@@ -47,9 +47,18 @@ func (h *Host) Serve(protocol svc.Protocol, port uint16) error {
 	})
 }
 
+// ServeAt is Serve for one socket, whose address may be a wildcard.
+func (h *Host) ServeAt(protocol svc.Protocol, at netip.AddrPort) error {
+	return h.Do(func() error { return h.serveAt(protocol, at) })
+}
+
 func (h *Host) serveAt(protocol svc.Protocol, at netip.AddrPort) error {
-	if protocol == svc.SCTP {
-		l, err := listenSCTP(at)
+	if protocol != svc.UDP {
+		listen := listenSCTP
+		if protocol == svc.TCP {
+			listen = func(at netip.AddrPort) (net.Listener, error) { return net.Listen("tcp", at.String()) }
+		}
+		l, err := listen(at)
 		if err == nil {
 			h.keep(l)
 			go h.echoStreams(l, at.Port())

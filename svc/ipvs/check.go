@@ -69,7 +69,7 @@ func (e *Engine) intact(s *server) bool {
 
 // KeepPolicy puts the policy routes and rules right, each as far as the witness allows.
 func (e *Engine) KeepPolicy(witness repair.Witness) error {
-	return syncPolicy(e.config.Subnets, e.config.Marks, func(kind repair.Kind, name string) bool {
+	return e.policy.sync(func(kind repair.Kind, name string) bool {
 		return e.ask(witness, kind, name)
 	})
 }

@@ -14,7 +14,7 @@ import (
 // Explain tells a diagnosis how IPVS serves a route for a kind of client, if it does.
 func Explain(r *svc.Route, inside bool) (explain.Translation, bool) {
 	flag := map[svc.Protocol]string{svc.TCP: "-t", svc.UDP: "-u", svc.SCTP: "--sctp-service"}[r.Frontend.Protocol]
-	priority := strconv.Itoa(rulePriority)
+	table := strconv.Itoa(deliverTable)
 	return explain.Translation{
 		Engine:    "ipvs",
 		Means:     explain.ByBalancer,
@@ -26,8 +26,8 @@ func Explain(r *svc.Route, inside bool) (explain.Translation, bool) {
 		Balancer: &explain.Balancer{
 			Name: "IPVS",
 			Delivery: explain.Object{
-				Name:    "policy rule " + priority,
-				Command: []string{"ip", "rule", "show", "priority", priority},
+				Name:    "policy rule for table " + table,
+				Command: []string{"ip", "rule", "show", "table", table},
 			},
 			Connection: explain.Object{Name: "IPVS connection", Command: []string{"ipvsadm", "-Lnc"}},
 			Check:      func() (string, error) { return checkServer(r) },

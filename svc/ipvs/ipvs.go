@@ -31,6 +31,7 @@ type Engine struct {
 	firewall *firewall.Firewall
 	kernel   api
 	journal  *journal
+	policy   *policy
 
 	servers map[svc.Frontend]*server
 	// draining holds the servers that have a destination of weight 0.
@@ -57,6 +58,7 @@ func New(f *firewall.Firewall, c Config) (*Engine, error) {
 		firewall: f,
 		kernel:   kernel,
 		journal:  newJournal(c.StateDir),
+		policy:   &policy{subnets: c.Subnets, marks: c.Marks},
 		servers:  map[svc.Frontend]*server{},
 		held:     map[string]bool{},
 	}
@@ -90,7 +92,8 @@ func refusesFragments(r *svc.Route) bool {
 // Sync makes the kernel hold exactly these routes, beside what is draining. It leaves alone what a witness has
 // refused to have repaired, unless a route cannot be applied otherwise.
 func (e *Engine) Sync(routes []*svc.Route) error {
-	if err := errors.Join(e.tune(), syncPolicy(e.config.Subnets, e.config.Marks, e.notHeld), e.load(routes)); err != nil {
+	e.policy.recount(e.firewall.ServiceNetworks(), routes)
+	if err := errors.Join(e.tune(), e.policy.sync(e.notHeld), e.load(routes)); err != nil {
 		return err
 	}
 	var had []svc.Frontend
@@ -110,7 +113,14 @@ func (e *Engine) Update(gone, come []*svc.Route) error {
 	for i, r := range gone {
 		had[i] = r.Frontend
 	}
-	return e.change(had, come, func() error { return e.firewall.Update(gone, come) })
+	// An address is routed before its packets are marked, and for as long as they are.
+	if err := e.policy.add(come); err != nil {
+		return err
+	}
+	if err := e.change(had, come, func() error { return e.firewall.Update(gone, come) }); err != nil {
+		return err
+	}
+	return e.policy.remove(gone)
 }
 
 // change makes a virtual server before its packets are marked, and removes it after.
@@ -209,5 +219,5 @@ func Remove(stateDir string) error {
 			}
 		}
 	}
-	return errors.Join(syncPolicy(nil, firewall.Marks{}, nil), j.delete())
+	return errors.Join(new(policy).sync(nil), j.delete())
 }

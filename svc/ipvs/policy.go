@@ -3,11 +3,10 @@ package ipvs
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"twill/internal/ipmath"
 	"twill/internal/linux/kernel"
@@ -15,83 +14,96 @@ import (
 	"twill/internal/node/layout"
 	"twill/internal/reconcile/plan"
 	"twill/internal/reconcile/repair"
+	"twill/svc"
 )
 
-// The routing tables that the firewall's marks select, and the priority of the rules that do it.
+// The routing tables that the firewall's marks select.
 const (
 	deliverTable  = 7116
 	oversizeTable = 7117
-	rulePriority  = 116
 )
 
-type policyRule struct {
-	family, table int
-	mark          uint32
+// A policy is the routes that take marked packets to IPVS. The zero value has none.
+//
+// Its tables lead only to the frontends' addresses. A default route would also catch the packets of a VPN whose mark
+// has one of twill's bits. And with src_valid_mark, the kernel looks up a packet's source under its mark, and would
+// take every client for the node itself.
+type policy struct {
+	subnets  []netip.Prefix
+	marks    firewall.Marks
+	networks []netip.Prefix
+	// outside counts the virtual servers at each address that is in no service network.
+	outside map[netip.Addr]int
 }
 
-func (r policyRule) String() string {
-	family := "IPv6"
-	if r.family == netlink.FAMILY_V4 {
-		family = "IPv4"
-	}
-	return fmt.Sprintf("%s rule %d from mark %#x to table %d", family, rulePriority, r.mark, r.table)
+// recount starts again from all routes, and changes nothing in the kernel.
+func (p *policy) recount(serviceNetworks []netip.Prefix, routes []*svc.Route) {
+	p.networks, p.outside = serviceNetworks, map[netip.Addr]int{}
+	p.count(routes, +1)
 }
 
-func (r policyRule) toNetlink() *netlink.Rule {
-	rule := netlink.NewRule()
-	rule.Family, rule.Table, rule.Mark, rule.Mask = r.family, r.table, r.mark, &r.mark
-	// systemd-networkd deletes every rule that it did not make, except those of this protocol.
-	rule.Priority, rule.Protocol = rulePriority, unix.RTPROT_KERNEL
-	return rule
-}
-
-// syncPolicy makes the kernel hold the policy routes of exactly the subnets' families.
-func syncPolicy(subnets []netip.Prefix, marks firewall.Marks, witness repair.Witness) error {
-	routes, rules := kernel.Routes{}, map[policyRule]bool{}
-	for _, s := range subnets {
-		all, family := ipmath.Default(s.Addr()), netlink.FAMILY_V6
-		if s.Addr().Is4() {
-			bridge, err := netlink.LinkByName(layout.Bridge)
-			if err != nil {
-				return fmt.Errorf("look up %s: %w", layout.Bridge, err)
-			}
-			family = netlink.FAMILY_V4
-			routes[kernel.RouteKey{Table: oversizeTable, Dst: all}] = kernel.Route{Link: bridge.Attrs().Index}
-			rules[policyRule{family, oversizeTable, marks.Oversize}] = true
+// count adds sign to the uses of the routes' addresses, and returns those that this brings into use or out of it.
+func (p *policy) count(routes []*svc.Route, sign int) (flipped []netip.Prefix) {
+	for _, r := range routes {
+		addr := r.Frontend.Addr.Addr()
+		if !serves(r) || ipmath.Within(p.networks, addr) {
+			continue
 		}
-		routes[kernel.RouteKey{Table: deliverTable, Dst: all}] = kernel.Route{Type: kernel.Local, Link: kernel.LoopbackIndex}
-		rules[policyRule{family, deliverTable, marks.Deliver}] = true
+		before := p.outside[addr]
+		p.outside[addr] += sign
+		if before+sign == 0 {
+			delete(p.outside, addr)
+		}
+		if before == 0 || before+sign == 0 {
+			flipped = append(flipped, ipmath.Host(addr))
+		}
 	}
-	have, err := ownedRules()
+	return flipped
+}
+
+func (p *policy) add(come []*svc.Route) error {
+	routes, err := p.routesTo(p.count(come, +1))
+	return errors.Join(err, plan.Each(routes, kernel.PutRoute))
+}
+
+func (p *policy) remove(gone []*svc.Route) error {
+	routes, err := p.routesTo(p.count(gone, -1))
+	return errors.Join(err, plan.Each(routes, kernel.DeleteRoute))
+}
+
+func (p *policy) routesTo(destinations []netip.Prefix) (kernel.Routes, error) {
+	if len(destinations) == 0 {
+		return nil, nil
+	}
+	bridge, err := netlink.LinkByName(layout.Bridge)
+	if err != nil {
+		return nil, fmt.Errorf("look up %s: %w", layout.Bridge, err)
+	}
+	routes := kernel.Routes{}
+	for _, dst := range destinations {
+		routes[kernel.RouteKey{Table: deliverTable, Dst: dst}] = kernel.Route{Type: kernel.Local, Link: kernel.LoopbackIndex}
+		if dst.Addr().Is4() {
+			routes[kernel.RouteKey{Table: oversizeTable, Dst: dst}] = kernel.Route{Link: bridge.Attrs().Index}
+		}
+	}
+	return routes, nil
+}
+
+// sync makes the kernel hold exactly the policy's routes and rules.
+func (p *policy) sync(witness repair.Witness) error {
+	destinations := slices.Clone(p.networks)
+	for addr := range p.outside {
+		destinations = append(destinations, ipmath.Host(addr))
+	}
+	routes, err := p.routesTo(destinations)
 	if err != nil {
 		return err
 	}
-	err = kernel.SyncRoutes(routes, func(key kernel.RouteKey, _ kernel.Route) bool {
-		return key.Table == deliverTable || key.Table == oversizeTable
-	}, witness)
-	p := plan.Diff(have, rules)
-	refused := func(r policyRule, _ bool) bool { return !witness.Allows(repair.Route, r.String()) }
-	maps.DeleteFunc(p.Put, refused)
-	maps.DeleteFunc(p.Delete, refused)
-	if err := errors.Join(err,
-		plan.Each(p.Put, func(r policyRule, _ bool) error { return netlink.RuleAdd(r.toNetlink()) }),
-		plan.Each(p.Delete, func(r policyRule, _ bool) error { return netlink.RuleDel(r.toNetlink()) }),
-	); err != nil {
+	ours := func(key kernel.RouteKey, _ kernel.Route) bool { return isOwnTable(key.Table) }
+	if err := errors.Join(kernel.SyncRoutes(routes, ours, witness), syncRules(p.subnets, p.marks, witness)); err != nil {
 		return fmt.Errorf("write the policy routes for IPVS: %w", err)
 	}
 	return nil
 }
 
-func ownedRules() (map[policyRule]bool, error) {
-	list, err := kernel.Dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
-	if err != nil {
-		return nil, fmt.Errorf("list the routing rules: %w", err)
-	}
-	rules := map[policyRule]bool{}
-	for _, r := range list {
-		if r.Priority == rulePriority && (r.Table == deliverTable || r.Table == oversizeTable) {
-			rules[policyRule{r.Family, r.Table, r.Mark}] = true
-		}
-	}
-	return rules, nil
-}
+func isOwnTable(table int) bool { return table == deliverTable || table == oversizeTable }

@@ -86,7 +86,7 @@ const docker = `iptables-nft -N DOCKER-USER; iptables-nft -A FORWARD -j DOCKER-U
 var faults = []fault{
 	{name: "forwarding off", stop: true, here: "sysctl net.ipv4.ip_forward=0", want: diagnose.ForwardingOff, to: "to-far", at: trace.Route, cured: true},
 	{name: "IPv6 forwarding off", stack: lab.IPv6, stop: true, here: "sysctl net.ipv6.conf.all.forwarding=0", want: diagnose.ForwardingOff, to: "to-far", at: trace.Route, cured: true},
-	{name: "bridge netfilter off", stop: true, here: "sysctl net.bridge.bridge-nf-call-iptables=0", want: diagnose.BridgeFilterOff, to: "to-near", at: trace.Bridge, cured: true},
+	{name: "bridge netfilter off", stop: true, here: "sysctl net.bridge.bridge-nf-call-iptables=0; ip link set cni0 type bridge nf_call_iptables 0", want: diagnose.BridgeFilterOff, to: "to-near", at: trace.Bridge, cured: true},
 	{name: "hairpin off", stop: true, here: "bridge link set dev VETH hairpin off", want: diagnose.HairpinOff, to: "to-client", at: trace.Veth, cured: true},
 	{name: "veth detached", stop: true, here: "ip link set VETH nomaster", want: diagnose.PodLink, to: "to-far", at: trace.Veth, cured: true},
 	{name: "bridge down", stop: true, here: "ip link set cni0 down", want: diagnose.BridgeDevice, says: "cni0 is down", to: "to-far", at: trace.Veth},

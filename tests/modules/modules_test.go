@@ -44,8 +44,7 @@ func TestModulesLoadWhileNamespacesDie(t *testing.T) {
 		return err
 	})
 
-	labtest.Start(t, n)
-	pod := labtest.Pod(t, n, "pod")
+	pod := startBesideGuests(t, b, n)
 	for _, scheduler := range []svc.Scheduler{svc.LocalityLeastConnection, svc.LocalityLeastConnectionReplicated} {
 		s := labtest.Web(scheduler.String(), pod.Host)
 		s.Scheduler = scheduler

@@ -61,10 +61,13 @@ func (s *Services) follow(context.Context) error {
 	return nil
 }
 
-// readsAddrs reports whether a service's routes depend on the node's addresses.
+// readsAddrs reports whether a service's routes depend on the node's addresses. Those of a DNS port do, since
+// a local cache may hold the cluster IP.
 func readsAddrs(s *svc.Service) bool {
+	const dnsPort = 53
+	portReads := func(p svc.Port) bool { return p.NodePort != 0 || p.Port == dnsPort }
 	return s.InternalPolicy == svc.Local || s.ExternalPolicy == svc.Local || s.Prefer != svc.Anywhere ||
-		len(s.SourceRanges) > 0 || slices.ContainsFunc(s.Ports, func(p svc.Port) bool { return p.NodePort != 0 })
+		len(s.SourceRanges) > 0 || slices.ContainsFunc(s.Ports, portReads)
 }
 
 // ServiceClaim returns a service's routes in the families that a node has.

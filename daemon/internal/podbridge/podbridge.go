@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"twill/daemon/internal/lease"
 	"twill/daemon/internal/links"
@@ -39,6 +40,7 @@ type Inputs struct {
 type Keeper struct {
 	in            Inputs
 	device, ports *loop.Loop
+	strays        *loop.Loop
 	node          publish.Var[lease.Node]
 	checked       publish.Signal
 	// attach puts some veths on the bridge.
@@ -69,6 +71,7 @@ func New(env *loop.Env, in Inputs) *Keeper {
 	// By the time that the events have settled, an ADD is over and has not had to wait for the kernel's lock.
 	in.Events.Recheck(k.ports, func(e kernel.Event) bool { return e.Subject == kernel.PodLink })
 	in.Pods.Notify(func() { k.ports.RecheckIn(links.Settle) })
+	k.strays = k.newStrayLoop(env)
 	return k
 }
 
@@ -80,7 +83,9 @@ func (k *Keeper) Node() *publish.Value[lease.Node] { return &k.node.Value }
 func (k *Keeper) Checked() publish.Source { return &k.checked }
 
 // Run works until the context ends.
-func (k *Keeper) Run(ctx context.Context) error { return loop.RunAll(ctx, k.device.Run, k.ports.Run) }
+func (k *Keeper) Run(ctx context.Context) error {
+	return loop.RunAll(ctx, k.device.Run, k.ports.Run, k.strays.Run)
+}
 
 // concerns picks the events of links, and those that undo a route of the node's own that does not lead to a peer.
 func (k *Keeper) concerns(e kernel.Event) bool {
@@ -109,7 +114,11 @@ func (k *Keeper) keepDevice(context.Context) error {
 			return err
 		}
 	}
-	link, err := bridge.Ensure(node.Lease.Subnets(), node.Backend.MTU(), k.device.Witness)
+	ensure := bridge.Ensure
+	if last, served := k.node.Get(); served && slices.Equal(last.Lease.Subnets(), node.Lease.Subnets()) {
+		ensure = bridge.Keep
+	}
+	link, err := ensure(node.Lease.Subnets(), node.Backend.MTU(), k.device.Witness)
 	if err != nil {
 		return err
 	}
@@ -159,16 +168,39 @@ func (k *Keeper) keepMAC(link netlink.Link) error {
 func enableForwarding(node lease.Node) error {
 	for family, uplink := range node.Underlay {
 		if family == subnet.IPv6 {
-			// A router ignores advertisements unless this is 2, and would lose its default route.
-			advertisements := kernel.Sysctl("net/ipv6/conf/" + uplink.Name + "/accept_ra")
-			if accepted, _ := advertisements.Get(); accepted == 1 {
-				if _, err := advertisements.Set(2); err != nil {
-					return err
-				}
+			if err := keepAdvertisements(uplink.Name); err != nil {
+				return err
 			}
 		}
 		if _, err := kernel.Forwarding(family == subnet.IPv4).Set(1); err != nil {
 			return fmt.Errorf("turn on %s forwarding: %w", family, err)
+		}
+	}
+	return nil
+}
+
+// keepAdvertisements spares the uplink, and each other link that has a route from a router's advertisement. A node
+// that forwards ignores those unless accept_ra is 2, and would lose the routes.
+func keepAdvertisements(uplink string) error {
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
+		filter := &netlink.Route{Protocol: unix.RTPROT_RA}
+		return netlink.RouteListFiltered(netlink.FAMILY_V6, filter, netlink.RT_FILTER_PROTOCOL)
+	})
+	if err != nil {
+		return fmt.Errorf("list routes: %w", err)
+	}
+	names := []string{uplink}
+	for _, r := range routes {
+		if link, err := netlink.LinkByIndex(r.LinkIndex); err == nil {
+			names = append(names, link.Attrs().Name)
+		}
+	}
+	for _, name := range names {
+		advertisements := kernel.Sysctl("net/ipv6/conf/" + name + "/accept_ra")
+		if accepted, _ := advertisements.Get(); accepted == 1 {
+			if _, err := advertisements.Set(2); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

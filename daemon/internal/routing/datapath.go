@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
 	"slices"
 	"sync"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"twill/internal/linux/bridge"
 	"twill/internal/linux/kernel"
 	"twill/internal/netfilter/firewall"
 	"twill/internal/netfilter/foreign"
@@ -159,7 +159,7 @@ func (p *kernelPath) Recover(services, hostPorts bool) (routes []*svc.Route, err
 }
 
 func (p *kernelPath) Sync(routes []*svc.Route) ([]svc.Frontend, error) {
-	if err := errors.Join(p.routeServiceNetworks(nil), p.bridgeNetfilter(), p.adoptVirtualServers(routes)); err != nil {
+	if err := errors.Join(p.routeServiceNetworks(nil), bridge.LoadNetfilter(), p.adoptVirtualServers(routes)); err != nil {
 		return nil, err
 	}
 	err := p.Engine.Sync(routes)
@@ -224,11 +224,11 @@ func (p *kernelPath) keepRoutes() bool {
 // routeServiceNetworks gives the node a route to each. The node's own connections need one before they are
 // translated, and this one gives them a source that every pod can answer.
 func (p *kernelPath) routeServiceNetworks(witness repair.Witness) error {
-	bridge, err := netlink.LinkByName(layout.Bridge)
+	link, err := netlink.LinkByName(layout.Bridge)
 	if err != nil {
 		return fmt.Errorf("look up %s: %w", layout.Bridge, err)
 	}
-	p.bridgeIndex = bridge.Attrs().Index
+	p.bridgeIndex = link.Attrs().Index
 	want := kernel.Routes{}
 	for _, network := range p.plan.Rules.ServiceNetworks {
 		for _, s := range p.plan.Rules.Subnets {
@@ -241,23 +241,6 @@ func (p *kernelPath) routeServiceNetworks(witness repair.Witness) error {
 		return key.Table == 0 && route.Link == p.bridgeIndex
 	}
 	return kernel.SyncRoutes(want, onBridge, witness)
-}
-
-// bridgeNetfilter makes a reply between two pods of the node pass conntrack, which has to undo the service's DNAT.
-func (p *kernelPath) bridgeNetfilter() error {
-	for _, network := range p.plan.Rules.Networks {
-		setting := kernel.BridgeNetfilter(network.Addr().Is4())
-		_, err := setting.Set(1)
-		if errors.Is(err, fs.ErrNotExist) {
-			if err = kernel.LoadModule("br_netfilter"); err == nil {
-				_, err = setting.Set(1)
-			}
-		}
-		if err != nil {
-			return fmt.Errorf("turn on bridge netfilter: %w", err)
-		}
-	}
-	return nil
 }
 
 // loopbackOnBridge lets the node's connections to 127.0.0.1 reach a pod.
@@ -284,7 +267,6 @@ func (p Plan) Sysctls() map[kernel.Sysctl]int {
 		all = ipvs.Sysctls()
 	}
 	for _, network := range p.Rules.Networks {
-		all[kernel.BridgeNetfilter(network.Addr().Is4())] = 1
 		if network.Addr().Is4() {
 			all[loopbackOnBridge] = 1
 		}

@@ -127,6 +127,7 @@ func (e *exam) checkRanges(context.Context) (found []*diagnose.Finding, _ error)
 			switch {
 			case r.Ours || !r.Prefix.Overlaps(ours) || leased[r.Prefix] || layout.IsOverlay(r.Link) || r.Link == layout.KubeIPVS:
 			case r.Prefix.Bits() <= ours.Bits() && !r.Connected:
+			case i >= len(networks) && r.Connected && kernel.IsStandIn(r.Prefix, r.Link):
 			default:
 				name := map[bool]string{true: "pod", false: "service"}[i < len(networks)]
 				found = append(found, diagnose.Found(diagnose.RangeOverlap, "The %s network %s overlaps a route on %s", name, ours, r.Link).

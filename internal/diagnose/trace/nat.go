@@ -86,7 +86,8 @@ func (w *walker) toEngine(r *svc.Route, want, have decision) {
 	case explain.ByProxy:
 		w.toProxy(r, want, have)
 	case explain.ByBalancer:
-		if w.at.here && (have.Packet.Mark&w.node.Firewall.Marks.Deliver == 0 || len(have.targets) > 0) {
+		delivered := have.Packet.Mark&w.node.Firewall.Marks.Deliver != 0 || w.packet.Local(w.packet.To.Addr())
+		if w.at.here && (!delivered || len(have.targets) > 0) {
 			w.mistranslated(have, "it should be marked for "+by.Balancer.Name)
 		}
 	}
@@ -207,6 +208,10 @@ func (w *walker) deliver(from door, to *explain.Balancer) {
 		Summary: fmt.Sprintf("mark %#x routes it into the node, for %s", w.packet.Mark, to.Name),
 		Object:  to.Delivery.Name,
 		Command: commandLine(to.Delivery.Command),
+	}
+	if w.packet.Mark == 0 && w.packet.Local(w.packet.Original.Addr()) {
+		hop.Summary = "the address is the node's own, so it goes in, for " + to.Name
+		hop.Object, hop.Command = "local route", "ip route show table local"
 	}
 	if way, err := w.liveWay(from == bySocket); err != nil || way.door != bySocket {
 		f := diagnose.Found(diagnose.WrongRoute, "The policy route that delivers packets to %s is missing", to.Name).

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
+	"twill/internal/linux/bridge"
 	"twill/internal/linux/kernel"
 	"twill/internal/node/layout"
 )
@@ -125,9 +126,12 @@ func Holdings(n *lab.Node, engine string) ([]string, error) {
 	err := n.Do(func() error {
 		d.rules(engine)
 		d.links()
+		for _, option := range []bridge.Option{bridge.NetfilterOption(true), bridge.NetfilterOption(false)} {
+			d.add("bridge %s %t", option, listed(d, option.IsOn))
+		}
 		for _, name := range []kernel.Sysctl{
 			"ipv4/ip_forward", "ipv6/conf/all/forwarding", "ipv4/conf/cni0/forwarding", "ipv4/conf/cni0/route_localnet", "ipv4/vs/conntrack",
-			"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables", "netfilter/nf_conntrack_tcp_be_liberal",
+			"netfilter/nf_conntrack_tcp_be_liberal",
 		} {
 			value, _ := ("net/" + name).Get() // One that the kernel lacks is the same each time.
 			d.add("sysctl %s %d", name, value)

@@ -19,6 +19,17 @@ import (
 // Ensure makes the bridge exist, up, with the gateway address of each subnet. Several processes
 // may call it at once. It fails with repair.ErrHeld if the witness keeps the bridge missing or down.
 func Ensure(subnets []netip.Prefix, mtu int, witness repair.Witness) (netlink.Link, error) {
+	return ensure(subnets, mtu, witness, checkOwner)
+}
+
+// Keep is Ensure for a bridge that is known to serve these subnets, so that any other address on it is damage.
+func Keep(subnets []netip.Prefix, mtu int, witness repair.Witness) (netlink.Link, error) {
+	return ensure(subnets, mtu, witness, func(netlink.Link, []netip.Prefix) error { return nil })
+}
+
+func ensure(
+	subnets []netip.Prefix, mtu int, witness repair.Witness, checkOwner func(netlink.Link, []netip.Prefix) error,
+) (netlink.Link, error) {
 	witness = kernel.AskOnce(witness)
 	link, err := kernel.EnsureLink(layout.Bridge, func(netlink.Link) bool { return true }, create, witness)
 	if err != nil {
@@ -35,6 +46,9 @@ func Ensure(subnets []netip.Prefix, mtu int, witness repair.Witness) (netlink.Li
 		return nil, err
 	}
 	if err := kernel.Raise(link, mtu, witness); err != nil {
+		return nil, err
+	}
+	if err := keepNetfilter(link, subnets, witness); err != nil {
 		return nil, err
 	}
 	if err := kernel.SyncAddresses(link, gateways, witness); err != nil || witness == nil {
@@ -80,6 +94,8 @@ func create() (netlink.Link, error) {
 // checkOwner refuses to take the gateway away from another network's running pods.
 func checkOwner(link netlink.Link, gateways []netip.Prefix) error {
 	have, err := kernel.Addresses(link)
+	// No network's gateway is link-local or alone in its prefix.
+	have = slices.DeleteFunc(have, func(p netip.Prefix) bool { return p.Addr().IsLinkLocalUnicast() || p.IsSingleIP() })
 	if err != nil || len(have) == 0 || slices.ContainsFunc(have, func(p netip.Prefix) bool { return slices.Contains(gateways, p) }) {
 		return err
 	}

@@ -43,7 +43,7 @@ func NodeAddresses() ([]NodeAddress, error) {
 	return all, nil
 }
 
-// Addresses lists the addresses of a link, leaving out link-local ones.
+// Addresses lists the addresses of a link, leaving out the link-local ones that IPv6 gives it.
 func Addresses(link netlink.Link) ([]netip.Prefix, error) {
 	list, err := Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
@@ -51,7 +51,7 @@ func Addresses(link netlink.Link) ([]netip.Prefix, error) {
 	}
 	var addrs []netip.Prefix
 	for _, a := range list {
-		if p := Prefix(a.IPNet); !p.Addr().IsLinkLocalUnicast() {
+		if p := Prefix(a.IPNet); p.Addr().Is4() || !p.Addr().IsLinkLocalUnicast() {
 			addrs = append(addrs, p)
 		}
 	}
@@ -71,7 +71,7 @@ func AddAddress(link netlink.Link, addr netip.Prefix) error {
 	return nil
 }
 
-// SyncAddresses makes a link of ours hold exactly want, beside its link-local addresses.
+// SyncAddresses makes a link of ours hold exactly want, beside its IPv6 link-local addresses.
 func SyncAddresses(link netlink.Link, want []netip.Prefix, witness repair.Witness) error {
 	have, err := Addresses(link)
 	if err != nil {

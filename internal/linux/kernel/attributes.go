@@ -18,3 +18,11 @@ func attributes(message []byte, header int) map[uint16][]byte {
 	}
 	return values
 }
+
+// Nested returns the attribute that a path of types leads to after a message's header, or nil.
+func Nested(message []byte, header int, path ...uint16) []byte {
+	for _, kind := range path {
+		message, header = attributes(message, header)[kind], 0
+	}
+	return message
+}

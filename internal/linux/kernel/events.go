@@ -43,6 +43,8 @@ type Event struct {
 	Dst netip.Prefix
 	// Ours says that a route has our protocol number, and Replaced that it took another's place.
 	Ours, Replaced bool
+	// OwnLink says that a route leads to the bridge, to one of its ports, or to a tunnel.
+	OwnLink bool
 	// MAC is set for an entry that is permanent.
 	MAC net.HardwareAddr
 }
@@ -124,13 +126,19 @@ func parseEvent(m syscall.NetlinkMessage, links linkTable) (e Event, matters boo
 		return e, false
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 		const lengthOffset, protocolOffset = 1, 5
-		dst := Addr(attributes(m.Data, unix.SizeofRtMsg)[unix.RTA_DST])
+		values := attributes(m.Data, unix.SizeofRtMsg)
+		dst := Addr(values[unix.RTA_DST])
+		var link knownLink
+		if index := values[unix.RTA_OIF]; len(index) == 4 {
+			link = links[int(binary.NativeEndian.Uint32(index))]
+		}
 		return Event{
 			Subject:  OneRoute,
 			Deleted:  kind == unix.RTM_DELROUTE,
 			Dst:      netip.PrefixFrom(dst, int(m.Data[lengthOffset])),
 			Ours:     m.Data[protocolOffset] == Protocol,
 			Replaced: m.Header.Flags&unix.NLM_F_REPLACE != 0,
+			OwnLink:  link.wasPort || layout.IsOverlay(link.name),
 		}, true
 	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH, unix.RTM_GETNEIGH:
 		const stateOffset = 8

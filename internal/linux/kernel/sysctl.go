@@ -64,7 +64,7 @@ func Release() string {
 	return strings.TrimSpace(string(release))
 }
 
-// BridgeNetfilter returns the setting that shows netfilter the packets of one family that a bridge passes on.
+// BridgeNetfilter returns the setting that shows netfilter what every bridge of the machine passes on in one family.
 func BridgeNetfilter(ipv4 bool) Sysctl {
 	if ipv4 {
 		return "net/bridge/bridge-nf-call-iptables"

@@ -5,10 +5,12 @@ import (
 	"slices"
 
 	"twill/internal/ipmath"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 
-// CheckCollisions refuses a network that would take the addresses of one of the node's own links.
+// CheckCollisions refuses a network that would take the addresses of one of the node's own links. A local DNS cache
+// may hold a service's address.
 func CheckCollisions(network subnet.Config, kubernetes bool) error {
 	all, err := listCandidates()
 	if err != nil {
@@ -20,12 +22,15 @@ func CheckCollisions(network subnet.Config, kubernetes bool) error {
 		taken = append(taken, c.prefix.Masked())
 	}
 	for i, p := range taken[:ours] {
-		c := all.first(func(c candidate) bool { return p.Contains(c.prefix.Addr()) })
+		isService := i >= len(network.Ranges)
+		c := all.first(func(c candidate) bool {
+			return p.Contains(c.prefix.Addr()) && (!isService || !kernel.IsStandIn(c.prefix, c.link.Name))
+		})
 		if c == nil {
 			continue
 		}
 		name, flag := "pod", "--network"
-		if i >= len(network.Ranges) {
+		if isService {
 			name, flag = "service", "--service-network"
 		}
 		if kubernetes {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
 	"twill/internal/netfilter/nftable"
 	"twill/svc"
@@ -84,37 +83,26 @@ func (a *affinity) number(p pool) string {
 
 func (a *affinity) emit(family family, chain string, p pool, frontend string, emit func(element)) {
 	t, number := a.table, a.number(p)
-	carried := nftable.Meta(nftables.TypeClassID, expr.MetaKeyPRIORITY)
-	chosen := t.OnDemand("chosen"+family.suffix, func(s *nftable.Set) {
-		s.Key = nftable.TypeOf(family.Saddr, carried)
-		s.Data = nftable.TypeOf(family.endpoint()...)
-		s.Learned = maxLearned
-		for _, hook := range []string{"remember-prerouting", "remember-output"} {
-			s.Rules = append(s.Rules, nftable.NewRule(hook, "a new connection may carry a pool's number",
-				nftable.IsNew(), family.Only(), nftable.Jump("remember")))
-		}
-	})
+	carried, chosen := poolNumber(), choicesOf(t, family)
 	pools := t.OnDemand(chain+family.suffix+"-pools", func(s *nftable.Set) {
 		s.Key, s.Data = nftable.TypeOf(family.frontend()...), carried.Kind
-		s.Rules = []nftable.Rule{nftable.NewRule(recallChain(chain), "a client's earlier endpoint", family.Only(),
-			nftable.SetMeta(expr.MetaKeyPRIORITY, s.Lookup(family.frontend()...)), family.DNAT(chosen.Lookup(family.Saddr, carried)))}
+		// nft loads a DNAT to a port only if its rule names the protocol, or the port is in the map's key.
+		for _, protocol := range protocols {
+			s.Rules = append(s.Rules, nftable.NewRule(recallChain(chain), "a client's earlier endpoint",
+				nftable.Protocol().Equals(protocol.Number()), family.Only(),
+				nftable.SetMeta(expr.MetaKeyPRIORITY, s.Lookup(family.frontend()...)),
+				family.DNAT(chosen.recall())))
+		}
 	})
 	timed := t.OnDemand(fmt.Sprintf("timeout%s-%d", family.suffix, p.seconds), func(s *nftable.Set) {
-		key, dataRegister := nftable.Load(nftable.FirstRegister, family.Saddr, carried)
-		data, _ := nftable.Load(dataRegister, family.endpoint()...)
-		remember := nftable.Clause{&expr.Dynset{
-			Operation:  unix.NFT_DYNSET_OP_UPDATE,
-			SetName:    chosen.Name,
-			SrcRegKey:  nftable.FirstRegister,
-			SrcRegData: dataRegister,
-			Timeout:    time.Duration(p.seconds) * time.Second,
-		}}
 		s.Key, s.Shared = carried.Kind, true
 		s.Rules = []nftable.Rule{nftable.NewRule("remember", fmt.Sprintf("keep the endpoint for %d s", p.seconds),
-			family.Only(), s.Has(carried),
-			key, data, remember, nftable.SetMeta(expr.MetaKeyPRIORITY, nftable.Constant(carried.Kind, nftable.HostOrder(0))))}
+			family.Only(), s.Has(carried), chosen.remember(time.Duration(p.seconds)*time.Second),
+			nftable.SetMeta(expr.MetaKeyPRIORITY, nftable.Constant(carried.Kind, nftable.HostOrder(0))))}
 	})
-	emit(element{Set: chosen})
+	for _, part := range chosen.parts {
+		emit(element{Set: part.set})
+	}
 	emit(element{Set: pools, Key: frontend, Value: number})
 	emit(element{Set: timed, Key: number})
 }

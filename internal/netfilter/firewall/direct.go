@@ -5,7 +5,6 @@ import (
 	"github.com/google/nftables/expr"
 
 	"twill/internal/netfilter/nftable"
-	"twill/svc"
 )
 
 // hideDirectReplies keeps IPVS away from the replies of connections that were made straight to a pod.
@@ -18,7 +17,7 @@ import (
 // On input, the port comes back at the very priority where IPVS takes requests, and the hook that was
 // registered last runs first. So a request to a virtual server must not be hidden.
 func (f *Firewall) hideDirectReplies(t *table) {
-	t.Chain("hide", "show")
+	t.Chain("direct", "hide", "show")
 	for _, at := range []struct {
 		name string
 		hook *nftables.ChainHook
@@ -30,27 +29,34 @@ func (f *Firewall) hideDirectReplies(t *table) {
 		t.Hook("hide-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs-1)
 		t.Hook("show-"+at.name, nftables.ChainTypeFilter, at.hook, at.ipvs+1)
 		for _, family := range f.families {
-			t.Rule("hide-"+at.name, "the reply to a direct connection",
-				directReply(family, t.Set("virtual"+family.suffix)), nftable.Jump("hide"))
+			t.Rule("hide-"+at.name, "a reply from a pod", podReply(family), nftable.Jump("direct"))
 		}
 		t.Rule("show-"+at.name, "it has passed IPVS", isReply(), nftable.Sport().Equals(0, 0), nftable.Jump("show"))
 	}
-	for _, p := range []svc.Protocol{svc.TCP, svc.UDP, svc.SCTP} {
+	for _, family := range f.families {
+		virtual := t.Set("virtual" + family.suffix)
+		byProtocol(t, "direct", "the reply to a direct connection",
+			family.Only(),
+			// Where conntrack has picked a connection up from the endpoint's side, its replies are the client's packets.
+			// This comes first, since nft lists the rule's protocol as a part of this port.
+			virtual.Lacks(family.frontend()...),
+			virtual.Lacks(family.original()...),
+			nftable.Jump("hide"))
+	}
+	for _, p := range protocols {
 		t.Rule("hide", "IPVS must not take it for a service's",
 			nftable.Protocol().Equals(p.Number()), setSourcePort(nftable.Constant(nftables.TypeInetService, []byte{0, 0})))
 		t.Rule("show", "give its port back", nftable.Protocol().Equals(p.Number()), setSourcePort(replyPort()))
 	}
 }
 
-func directReply(f family, virtual *nftable.Set) nftable.Clause {
+// podReply matches the replies of untranslated connections to the pod network.
+func podReply(f family) nftable.Clause {
 	// The subnet's first two addresses are the node's, where any program may have a virtual server.
 	own := f.OriginalDaddr.Leading(f.subnet.Addr().BitLen() - 1)
 	return nftable.Join(
 		isReply(), f.Only(), f.OriginalDaddr.Within(f.network), own.Compare(expr.CmpOpNeq, f.subnet.Addr().AsSlice()),
 		notDNAT(), // NAT puts the source of its own replies right.
-		virtual.Lacks(f.original()...),
-		// Where conntrack has picked a connection up from the endpoint's side, its replies are the client's packets.
-		virtual.Lacks(f.frontend()...),
 	)
 }
 

@@ -95,7 +95,15 @@ func slotsMap(t *table, family family, client string, count int) *nftable.Set {
 		band = "to-" + strconv.Itoa(1<<bits.Len(uint(count-1)))
 	}
 	return t.OnDemand(client+family.suffix+"-slots-"+band, func(s *nftable.Set) {
-		s.Key, s.Data = nftable.TypeOf(append(family.frontend(), nftable.Mark())...), nftable.TypeOf(family.endpoint()...)
+		s.Key = nftable.TypeOf(append(family.frontend(), nftable.Field{Kind: nftables.TypeInteger})...)
+		s.Data = nftable.TypeOf(family.endpoint()...)
+		daddr := nftable.Daddr6Term
+		if family.network.Addr().Is4() {
+			daddr = nftable.Daddr4Term
+		}
+		s.Declaration = nftable.Declare(
+			nftable.Concat(daddr, nftable.ProtocolTerm, nftable.DportTerm, nftable.NumberTerm),
+			nftable.Concat(daddr, nftable.DportTerm))
 	})
 }
 
@@ -106,7 +114,7 @@ func pickSet(t *table, family family, slots *nftable.Set, client string, count u
 		how = "hash"
 	}
 	return t.OnDemand(fmt.Sprintf("%s%s-%s-%d", client, family.suffix, how, count), func(s *nftable.Set) {
-		slot := nftable.Field{Kind: nftables.TypeMark, Load: func(r uint32) nftable.Clause {
+		slot := nftable.Field{Kind: nftables.TypeInteger, Load: func(r uint32) nftable.Clause {
 			if hash {
 				return append(family.Saddr.Load(r), &expr.Hash{
 					Type:           expr.HashTypeJenkins,

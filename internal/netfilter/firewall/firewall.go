@@ -41,7 +41,8 @@ const (
 	priorityIPVSForwardedReply = 100
 )
 
-// DefaultMarkMask is clear of the bits that kube-proxy, Calico, Cilium, portmap and Tailscale use.
+// DefaultMarkMask is clear of the bits that kube-proxy, Calico, Cilium, portmap and Tailscale use. wg-quick and
+// NetBird use whole numbers that have some of them, so twill heeds and clears them only on packets for a frontend.
 const DefaultMarkMask = 0x70
 
 // Marks are the bits that twill sets in a packet's mark. None is left on a packet that leaves.
@@ -166,6 +167,9 @@ func Plan(c Config, routes []*svc.Route) []nftable.Plan {
 	}
 	return plans
 }
+
+// ServiceNetworks returns those of the present config.
+func (f *Firewall) ServiceNetworks() []netip.Prefix { return f.config.ServiceNetworks }
 
 // Close leaves the tables in the kernel.
 func (f *Firewall) Close() { f.writer.Close() }

@@ -26,23 +26,32 @@ func (f *Firewall) ipvsTable(serves func(*svc.Route) bool, exceptions func(*svc.
 	t.Hook("deliver", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priorityDeliver)
 	t.Hook("unmark", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityUnmark)
 	t.Hook("leftover", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityLeftover)
-	// IPVS routes the translated packet afresh, and would follow the mark back into the node.
-	t.Rule("unmark", "the mark has done its work", nftable.ClearMark(marks.Deliver|marks.Oversize))
 	// The node's own packets need the local route too: for an endpoint on one of the node's
 	// addresses, IPVS keeps the route that the packet came with. For any other, it sends the
 	// packet through the output hook again, mark and all.
 	t.Hook("deliver-own", nftables.ChainTypeRoute, nftables.ChainHookOutput, priorityOwn)
 	t.Hook("unmark-own", nftables.ChainTypeFilter, nftables.ChainHookOutput, priorityUnmark)
-	t.Rule("unmark-own", "the mark has done its work", nftable.ClearMark(marks.Deliver))
+	t.Chain("unmark-translated")
+	marked := nftable.Mark().HasBits(marks.Deliver)
+	t.Rule("unmark-own", "the mark may be twill's", marked, nftable.Jump("unmark-translated"))
 	for _, family := range f.families {
 		virtual := t.Pin("virtual"+family.suffix, family.frontend()...)
 		isVirtual := nftable.Join(family.Only(), virtual.Has(family.frontend()...))
+		needsRoute := isVirtual
 		if family.Number == unix.NFPROTO_IPV4 {
+			// An address of the node needs no mark. With one, src_valid_mark would have the kernel take a client
+			// for the node itself, if the client's address is a frontend's.
+			needsRoute = nftable.Join(isVirtual, nftable.IsLocal(false, expr.CmpOpNeq))
 			t.Rule("deliver", "IPVS cannot say 'too big' from an address that the node lacks",
-				family.Only(), f.oversized(), virtual.Has(family.frontend()...), nftable.SetMark(marks.Oversize), nftable.Accept())
+				family.Only(), f.oversized(), needsRoute, nftable.SetMark(marks.Oversize), nftable.Accept())
 		}
-		t.Rule("deliver", "hand the packet to IPVS", isVirtual, nftable.SetMark(marks.Deliver))
+		t.Rule("deliver", "hand the packet to IPVS", needsRoute, nftable.SetMark(marks.Deliver))
 		t.Rule("deliver-own", "hand the packet to IPVS", isVirtual, nftable.SetMark(marks.Deliver))
+		// IPVS routes the translated packet afresh, and the mark must not follow it. On a packet for no virtual
+		// server, the bit is a part of another program's mark.
+		t.Rule("unmark", "the mark has done its work", marked, isVirtual, nftable.ClearMark(marks.Deliver))
+		byProtocol(t, "unmark-translated", "the mark has done its work",
+			family.Only(), virtual.Has(family.original()...), nftable.ClearMark(marks.Deliver))
 		t.Rule("leftover", "what IPVS passed on must not reach the node's sockets",
 			isVirtual, nftable.IsLocal(false, expr.CmpOpNeq), nftable.Jump("refuse"))
 		each(t, family, func(r *svc.Route, key string, emit func(element)) {

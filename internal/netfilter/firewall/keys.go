@@ -39,10 +39,21 @@ func (f family) frontend() []nftable.Field {
 	return []nftable.Field{f.Daddr, nftable.Protocol(), nftable.Dport()}
 }
 
-// original is where the packet's connection was first going.
+// original is where the packet's connection was first going. A rule that reads it names one protocol.
 func (f family) original() []nftable.Field {
 	port := nftable.Conntrack(nftables.TypeInetService, expr.CtKeyPROTODST)
 	return []nftable.Field{f.OriginalDaddr, nftable.Protocol(), port}
+}
+
+// protocols are those that a frontend may have.
+var protocols = []svc.Protocol{svc.TCP, svc.UDP, svc.SCTP}
+
+// byProtocol adds a rule once for each protocol. nft knows the type of a connection's
+// port only in a rule that names its protocol. It would list any other, and then refuse the whole saved ruleset.
+func byProtocol(t *table, chain, purpose string, clauses ...nftable.Clause) {
+	for _, p := range protocols {
+		t.Rule(chain, purpose, nftable.Protocol().Equals(p.Number()), nftable.Join(clauses...))
+	}
 }
 
 // endpoint is the packet's destination in the form that DNAT takes.

@@ -23,13 +23,18 @@ func (f *Firewall) serviceMasqueradeRules(t *table, family family, frontends *nf
 	hairpin.Shared = true
 	const chain = "masquerade-service"
 	fromPod, accept := family.Saddr.Within(family.subnet), nftable.Accept()
-	t.Rule("postrouting", "connections to a service",
+	// A UDP server on a wildcard address answers one of the node's addresses from that same address. Conntrack
+	// knows the answer only if that is also the address which was asked.
+	t.Rule("stays", "a UDP endpoint on the node answers from its own address",
+		nftable.Protocol().Equals(svc.UDP.Number()), family.Only(), frontends.Has(family.original()...),
+		family.SNAT(family.Daddr))
+	byProtocol(t, "postrouting", "connections to a service",
 		family.Only(), frontends.Has(family.original()...), nftable.Jump(chain))
 	t.Rule(chain, "a pod reaches itself", family.Only(), hairpin.Has(family.Saddr, family.Daddr), f.masquerade())
 	t.Rule(chain, "pod to pod keeps its source", family.Only(), fromPod, family.Daddr.Within(family.network), accept)
 	t.Rule(chain, "the node is the client", family.Only(), nftable.IsLocal(true, expr.CmpOpEq), f.masquerade())
 	t.Rule(chain, "a pod leaves the network as it would without a service", family.Only(), fromPod, nftable.Return())
-	t.Rule(chain, "the endpoint is on this node and sees the client",
+	byProtocol(t, chain, "the endpoint is on this node and sees the client",
 		family.Only(), keepSource.Has(family.original()...), accept)
 	t.Rule(chain, "an outside client", family.Only(), f.masquerade())
 

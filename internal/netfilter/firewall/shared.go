@@ -17,7 +17,7 @@ import (
 func (f *Firewall) shared() *table {
 	t := nftable.NewTable[*svc.Route](layout.SharedTable)
 	t.Unordered("allowed")
-	t.Chain("sources", "allowed", "guard", "masquerade-service")
+	t.Chain("sources", "allowed", "guard", "masquerade-service", "unadmit")
 	refuseChain(t)
 	for _, at := range []struct {
 		name string
@@ -33,12 +33,12 @@ func (f *Firewall) shared() *table {
 
 	t.Hook("admit", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmit)
 	t.Hook("admitted", nftables.ChainTypeFilter, nftables.ChainHookForward, priorityAdmitted)
-	t.Rule("admitted", "the mark must not reach a tunnel",
-		nftable.Mark().HasBits(f.config.Marks.Admit), nftable.ClearMark(f.config.Marks.Admit))
+	t.Rule("admitted", "the mark may be twill's", nftable.Mark().HasBits(f.config.Marks.Admit), nftable.Jump("unadmit"))
 
 	t.Hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, prioritySNAT)
-	t.Rule("postrouting", "what stays on the node keeps its source",
-		nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), nftable.Accept())
+	t.Chain("stays")
+	t.Rule("postrouting", "what stays on the node",
+		nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpEq, "lo"), nftable.Jump("stays"))
 
 	t.Hook("count-input", nftables.ChainTypeFilter, nftables.ChainHookInput, priorityCount)
 	t.Hook("count-postrouting", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, priorityCount)
@@ -52,8 +52,12 @@ func (f *Firewall) shared() *table {
 			}
 		}
 		each(t, family, func(_ *svc.Route, key string, emit func(element)) { emit(element{Set: frontends, Key: key}) })
-		t.Rule("admit", "service traffic may pass a host firewall",
-			family.Only(), frontends.Has(family.original()...), nftable.SetMark(f.config.Marks.Admit))
+		toService := nftable.Join(family.Only(), frontends.Has(family.original()...))
+		byProtocol(t, "admit", "service traffic may pass a host firewall",
+			toService, nftable.SetMark(f.config.Marks.Admit), nftable.Accept())
+		// On any other packet the bit is a part of another program's mark.
+		byProtocol(t, "unadmit", "the mark must not reach a tunnel",
+			toService, nftable.ClearMark(f.config.Marks.Admit), nftable.Accept())
 
 		sourceRules(t, family)
 		f.trafficRules(t, family, frontends)
@@ -63,6 +67,7 @@ func (f *Firewall) shared() *table {
 			f.networkMasqueradeRules(t, family)
 		}
 	}
+	t.Rule("stays", "all else keeps its source", nftable.Accept())
 	return t
 }
 
@@ -134,8 +139,9 @@ func (f *Firewall) guardRules(t *table, family family, frontends *nftable.Set) {
 	for _, network := range f.config.ServiceNetworks {
 		if family.Holds(network.Addr()) {
 			t.Rule("guard", "left for IPVS", family.Only(), frontends.Has(family.frontend()...), nftable.Accept())
+			// A local DNS cache gives the node an address of the service network.
 			t.Rule("guard", "no such service or port",
-				family.Only(), family.Daddr.Within(network), nftable.Jump("refuse"))
+				family.Only(), family.Daddr.Within(network), nftable.IsLocal(false, expr.CmpOpNeq), nftable.Jump("refuse"))
 		}
 	}
 	each(t, family, func(r *svc.Route, key string, emit func(element)) {

@@ -41,8 +41,8 @@ func (f *Firewall) trafficRules(t *table, family family, frontends *nftable.Set)
 	t.Rule("sources-output", "count the connection", connections)
 	if f.config.CountBytes {
 		packets := counting("traffic", family.original())
-		t.Rule("count-input", "count what stays", packets)
-		t.Rule("count-postrouting", "count what leaves",
+		byProtocol(t, "count-input", "count what stays", packets)
+		byProtocol(t, "count-postrouting", "count what leaves",
 			nftable.LinkName(expr.MetaKeyOIFNAME, expr.CmpOpNeq, "lo"), packets)
 	}
 }

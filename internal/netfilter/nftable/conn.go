@@ -16,7 +16,7 @@ import (
 
 // Connect opens nftables. The caller must call CloseLasting.
 func Connect() (*nftables.Conn, error) {
-	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(lendLowNumber, takeLargeTransactions))
+	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(wrapSocket, takeLargeTransactions))
 	if err != nil {
 		return nil, Explain("open nftables", err)
 	}
@@ -50,7 +50,7 @@ func Explain(action string, err error) error {
 // ReadElements lists a set of an inet table, through a socket of its own that takes large messages. For each
 // message the kernel walks the set from its start, so their number sets the cost.
 func ReadElements(table, set string) ([]nftables.SetElement, error) {
-	conn, err := nftables.New(nftables.WithSockOptions(lendLowNumber, takeLargeMessages))
+	conn, err := nftables.New(nftables.WithSockOptions(wrapSocket, takeLargeMessages))
 	if err != nil {
 		return nil, err
 	}

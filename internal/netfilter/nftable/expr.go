@@ -103,6 +103,15 @@ func (f Family) DNAT(endpoint Field) Clause {
 	})
 }
 
+// SNAT translates the source to an address, and keeps the port if that is free.
+func (f Family) SNAT(addr Field) Clause {
+	return append(addr.Load(FirstRegister), &expr.NAT{
+		Type:       expr.NATTypeSourceNAT,
+		Family:     uint32(f.Number),
+		RegAddrMin: FirstRegister,
+	})
+}
+
 // TypeOf returns the type of the fields' concatenation.
 func TypeOf(fields ...Field) nftables.SetDatatype {
 	if len(fields) == 1 {
@@ -113,6 +122,14 @@ func TypeOf(fields ...Field) nftables.SetDatatype {
 		kinds[i] = f.Kind
 	}
 	return nftables.MustConcatSetType(kinds...)
+}
+
+// Pair is an address and a port from two look-ups, in the form that DNAT takes.
+func Pair(addr, port Field) Field {
+	return Field{TypeOf(addr, port), func(r uint32) Clause {
+		c, _ := Load(r, addr, port)
+		return c
+	}}
 }
 
 // Load puts fields side by side, and returns the next free register.

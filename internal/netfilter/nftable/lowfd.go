@@ -46,9 +46,14 @@ type lowSocket struct{ socket }
 
 type lowRawConn struct{ syscall.RawConn }
 
-// lendLowNumber is an option for every socket of the library's. A netlink.Conn has no way to be given another
-// socket but its private field, which a test holds to the pinned release.
-func lendLowNumber(conn *netlink.Conn) error {
+// wrapSocket is an option for every socket of the library's, and makes up for what that lacks.
+func wrapSocket(conn *netlink.Conn) error {
+	return replaceSocket(conn, func(own socket) socket { return &dumpSocket{socket: declaringSocket{lowSocket{own}}} })
+}
+
+// replaceSocket goes by a private field, which a test holds to the pinned release. A netlink.Conn has no other way to
+// be given a socket.
+func replaceSocket(conn *netlink.Conn, wrap func(socket) socket) error {
 	field := reflect.ValueOf(conn).Elem().FieldByName("sock")
 	if !field.IsValid() || field.Type() != reflect.TypeFor[anySocket]() {
 		return errors.New("the netlink library has changed")
@@ -58,7 +63,7 @@ func lendLowNumber(conn *netlink.Conn) error {
 	if !ok {
 		return errors.New("the netlink library has changed")
 	}
-	*place = lowSocket{own}
+	*place = wrap(own)
 	return nil
 }
 

@@ -12,6 +12,8 @@ import (
 type shape struct {
 	rules map[string][]string
 	sets  []string
+	// retyped holds the sets whose keys have the right length and another type, as a former release's may.
+	retyped []string
 }
 
 // errMisshapen marks a table that only a fresh start can put right.
@@ -32,6 +34,7 @@ func (t *Table[T]) sync(b *batch, want map[*Set][]Element, inKernel *nftables.Ta
 		return err
 	default:
 		t.written = have.rules
+		t.dropSets(b, have.retyped)
 		for _, name := range have.sets {
 			s := t.sets[name]
 			if s == nil {
@@ -43,6 +46,9 @@ func (t *Table[T]) sync(b *batch, want map[*Set][]Element, inKernel *nftables.Ta
 				return err
 			}
 		}
+	}
+	if err := t.inherit(unknown, c); err != nil {
+		return err
 	}
 	for _, elements := range want {
 		for _, e := range elements {
@@ -56,6 +62,43 @@ func (t *Table[T]) sync(b *batch, want map[*Set][]Element, inKernel *nftables.Ta
 		b.DelSet(&nftables.Set{Table: t.table, Name: name})
 	}
 	return nil
+}
+
+// inherit notes the elements that new sets take over from some that are about to go.
+func (t *Table[T]) inherit(going []string, c change) error {
+	for _, s := range t.sets {
+		if s.present || !s.wanted() || !slices.Contains(going, s.Former) {
+			continue
+		}
+		elements, err := ReadElements(t.table.Name, s.Former)
+		if err != nil {
+			return err
+		}
+		seen := map[string]bool{}
+		for _, e := range elements {
+			key, value := s.Convert(e.Key, e.Val)
+			if key != nil && e.Expires > 0 && !seen[string(key)] {
+				seen[string(key)] = true
+				c.add[s] = append(c.add[s], nftables.SetElement{Key: key, Val: value, Timeout: e.Expires})
+			}
+		}
+	}
+	return nil
+}
+
+// dropSets queues the removal of some sets, so that the same transaction makes them anew. The kernel keeps a set
+// that a rule uses, so the rules are written again too. What packets have put in other sets stays.
+func (t *Table[T]) dropSets(b *batch, names []string) {
+	if len(names) == 0 {
+		return
+	}
+	for name := range t.written {
+		b.FlushChain(&nftables.Chain{Table: t.table, Name: name})
+		t.written[name] = nil
+	}
+	for _, name := range names {
+		b.DelSet(&nftables.Set{Table: t.table, Name: name})
+	}
 }
 
 // compareElements notes what a set has too much of, and returns what it lacks.
@@ -124,7 +167,7 @@ func (t *Table[T]) readShape(conn *nftables.Conn, inKernel *nftables.Table) (sha
 		}
 		var texts []string
 		for _, r := range rules {
-			texts = append(texts, CommentOf(r))
+			texts = append(texts, sealedComment(r))
 		}
 		if t.unordered[chain.Name] {
 			slices.Sort(texts)
@@ -133,10 +176,14 @@ func (t *Table[T]) readShape(conn *nftables.Conn, inKernel *nftables.Table) (sha
 	}
 	sets, err := conn.GetSets(t.table)
 	for _, found := range sets {
-		if s := t.sets[found.Name]; found.Anonymous || s != nil && !sameSet(s, found) {
+		switch s := t.sets[found.Name]; {
+		case found.Anonymous || s != nil && !sameSet(s, found):
 			return have, errMisshapen
+		case s != nil && found.KeyType.GetNFTMagic() != s.Key.GetNFTMagic():
+			have.retyped = append(have.retyped, found.Name)
+		default:
+			have.sets = append(have.sets, found.Name)
 		}
-		have.sets = append(have.sets, found.Name)
 	}
 	return have, err
 }

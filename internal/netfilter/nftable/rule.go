@@ -1,6 +1,7 @@
 package nftable
 
 import (
+	"bytes"
 	"fmt"
 	"hash/fnv"
 
@@ -33,6 +34,25 @@ func NewRule(chain, purpose string, clauses ...Clause) Rule {
 func (r Rule) In(c *nftables.Chain) *nftables.Rule {
 	comment := userdata.AppendString(nil, userdata.TypeComment, r.Comment)
 	return &nftables.Rule{Table: c.Table, Chain: c, Exprs: r.exprs, UserData: comment}
+}
+
+// sealType is a kind of user data that nft passes over. A rule that nft has listed and loaded again has lost its
+// seal, and may have lost some of its meaning too, although it has kept its comment.
+const sealType userdata.Type = 116
+
+// sealedIn is In for a chain of the writer's own.
+func (r Rule) sealedIn(c *nftables.Chain) *nftables.Rule {
+	rule := r.In(c)
+	rule.UserData = userdata.Append(rule.UserData, sealType, []byte{1})
+	return rule
+}
+
+// sealedComment returns the comment of a rule that sealedIn has made, and "" for any other.
+func sealedComment(r *nftables.Rule) string {
+	if !bytes.HasSuffix(r.UserData, userdata.Append(nil, sealType, []byte{1})) {
+		return ""
+	}
+	return CommentOf(r)
 }
 
 // CommentOf returns a rule's comment, even if a trip through iptables-save has turned it into a match.

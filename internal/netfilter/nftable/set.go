@@ -12,6 +12,8 @@ type Set struct {
 	Name string
 	// Key is the type of the keys, and Data that of a map's values.
 	Key, Data nftables.SetDatatype
+	// Declaration, if set, tells nft the expressions whose types those are.
+	Declaration string
 	// Rules come and go with the set.
 	Rules []Rule
 	// Shared says that several items may need the same element.
@@ -21,6 +23,13 @@ type Set struct {
 	// Learned, if set, is how many elements packets may put in the set. An Element with no key keeps it in use,
 	// and must come with one that has a key.
 	Learned uint32
+	// Rest, if set, is a second learned map, which has the rest of each value under the same key. Its IsRest is set.
+	Rest   *Set
+	IsRest bool
+	// Former, if set, names the map in which a former release learned the same. When this one is made, it starts
+	// with what Convert makes of each element there.
+	Former  string
+	Convert func(key, value []byte) (newKey, newValue []byte)
 	// Stale, if set, hears of each key that a Sync removes.
 	Stale func(key string)
 
@@ -64,6 +73,7 @@ func (s *Set) in(t *nftables.Table) *nftables.Set {
 		Dynamic:       s.Learned > 0,
 		HasTimeout:    s.Learned > 0,
 		Size:          s.Learned,
+		Comment:       s.Declaration, // See declaringSocket.
 	}
 }
 

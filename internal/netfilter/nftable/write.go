@@ -133,7 +133,7 @@ func (t *Table[T]) writeChain(b *batch, chain *nftables.Chain, rules []Rule) err
 		if _, found := slices.BinarySearch(have, r.Comment); found {
 			kept++
 		} else {
-			b.AddRule(r.In(chain))
+			b.AddRule(r.sealedIn(chain))
 		}
 	}
 	if kept == len(have) {
@@ -142,7 +142,7 @@ func (t *Table[T]) writeChain(b *batch, chain *nftables.Chain, rules []Rule) err
 	inKernel, err := b.GetRules(t.table, chain)
 	errs, seen := []error{err}, map[string]bool{}
 	for _, r := range inKernel {
-		comment := CommentOf(r)
+		comment := sealedComment(r)
 		if _, wanted := slices.BinarySearch(want, comment); !wanted || seen[comment] {
 			errs = append(errs, b.DelRule(&nftables.Rule{Table: t.table, Chain: chain, Handle: r.Handle}))
 		}
@@ -178,24 +178,38 @@ func (b *batch) queue(call elementCall, s *nftables.Set, list []nftables.SetElem
 // prune queues the removal of the learned elements that are stale.
 func (t *Table[T]) prune(b *batch, stale func(key, value []byte) bool) error {
 	for _, s := range t.sets {
-		if s.Learned == 0 || !s.present {
+		if s.Learned == 0 || !s.present || s.IsRest {
 			continue
 		}
-		elements, err := ReadElements(t.table.Name, s.Name)
-		if err != nil {
-			return err
+		parts := []*Set{s}
+		if s.Rest != nil {
+			parts = append(parts, s.Rest)
 		}
-		var keys, whole []nftables.SetElement
-		for _, e := range elements {
-			if stale(e.Key, e.Val) {
-				keys = append(keys, nftables.SetElement{Key: e.Key})
-				whole = append(whole, nftables.SetElement{Key: e.Key, Val: e.Val})
+		lists, values := map[*Set][]nftables.SetElement{}, map[string][]byte{}
+		for _, part := range parts {
+			elements, err := ReadElements(t.table.Name, part.Name)
+			if err != nil {
+				return err
+			}
+			lists[part] = elements
+			for key, value := range part.decode(elements) {
+				padding := make([]byte, -len(value)&3)
+				values[key] = slices.Concat(values[key], value, padding)
 			}
 		}
-		// Adding them first keeps one that has just expired from failing the removal of all.
-		set := s.in(t.table)
-		if err := errors.Join(b.queue(b.SetAddElements, set, whole), b.queue(b.SetDeleteElements, set, keys)); err != nil {
-			return err
+		for part, elements := range lists {
+			var keys, whole []nftables.SetElement
+			for _, e := range elements {
+				if stale(e.Key, values[string(e.Key)]) {
+					keys = append(keys, nftables.SetElement{Key: e.Key})
+					whole = append(whole, nftables.SetElement{Key: e.Key, Val: e.Val})
+				}
+			}
+			// Adding them first keeps one that has just expired from failing the removal of all.
+			set := part.in(t.table)
+			if err := errors.Join(b.queue(b.SetAddElements, set, whole), b.queue(b.SetDeleteElements, set, keys)); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
