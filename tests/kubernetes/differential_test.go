@@ -28,7 +28,11 @@ type probe struct {
 }
 
 // mustBeServed picks the probes that show that the two clusters do not merely fail alike.
-func (p probe) mustBeServed() bool { return p.kind == "plain" }
+func (p probe) mustBeServed() bool {
+	// The node's server answers its own pods from the bridge's address, which they did not ask, under either proxy.
+	lost := p.endpoint == "node-1" && p.protocol == svc.UDP && (p.client == "pod-1" || p.client == "server-1")
+	return p.kind == "plain" && !lost
+}
 
 // kinds has each kind of Service, as a change to one that has every sort of address and one ready endpoint.
 var kinds = map[string]func(*world, *svc.Service){
@@ -94,7 +98,10 @@ func newWorld(t *testing.T, engine string) *world {
 		w.hosts[name] = h
 	}
 	labtest.Serve(t, w.hosts["external"], labtest.EchoPort)
-	labtest.Serve(t, w.hosts["node-1"], labtest.EchoPort)
+	// The node's server is bound to no address, as most are, so the kernel chooses the source of its UDP answers.
+	wildcard := &lab.Host{Namespace: w.Nodes[0].Namespace, Name: w.Nodes[0].Name, Addrs: []netip.Addr{netip.IPv6Unspecified()}}
+	labtest.Serve(t, wildcard, labtest.EchoPort)
+	t.Cleanup(wildcard.Silence)
 	for name, h := range w.hosts {
 		for _, addr := range h.Addrs {
 			w.names[addr] = name
