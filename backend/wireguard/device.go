@@ -107,7 +107,7 @@ func (d *device) syncKernelLocked(witness repair.Witness) error {
 	if err != nil || !differs {
 		return err
 	}
-	if (change.PrivateKey != nil || change.ListenPort != nil) && !witness.Allows(repair.Device, d.name) {
+	if (change.PrivateKey != nil || change.ListenPort != nil) && !witness.Allows(repair.Neighbour, d.name) {
 		change.PrivateKey, change.ListenPort = nil, nil
 	}
 	change.Peers = slices.DeleteFunc(change.Peers, func(p wgtypes.PeerConfig) bool {
