@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
-	"golang.org/x/net/netutil"
 	"golang.org/x/sys/unix"
 )
 
@@ -21,22 +20,25 @@ const (
 	port = 53
 	// resolverTimeout lets a second resolver be tried within a client's usual five seconds.
 	resolverTimeout = 2 * time.Second
-	// mostPending bounds the descriptors that pods can make the daemon hold, for queries and for connections.
-	mostPending = 256
+	// These bound the descriptors that one pod, and all together, can make the daemon hold.
+	queriesEach, queriesAll         = 512, 2048
+	connectionsEach, connectionsAll = 32, 2048
 )
 
 // A server has its sockets open. Queries wait in them until serve.
 type server struct {
-	in      Inputs
-	addrs   []netip.Addr
-	servers []*dns.Server
-	sockets []io.Closer
-	pending chan struct{}
+	in        Inputs
+	addrs     []netip.Addr
+	servers   []*dns.Server
+	sockets   []io.Closer
+	pending   *shares
+	upstreams upstreams
 }
 
 // listen opens the sockets. They outlast the bridge, should that be deleted and made again.
 func listen(ctx context.Context, in Inputs, addrs []netip.Addr) (*server, error) {
-	s := &server{in: in, addrs: addrs, pending: make(chan struct{}, mostPending)}
+	s := &server{in: in, addrs: addrs, pending: newShares(queriesEach, queriesAll)}
+	connections := newShares(connectionsEach, connectionsAll)
 	freely := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) (err error) {
 		return errors.Join(c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) }), err)
 	}}
@@ -54,7 +56,7 @@ func listen(ctx context.Context, in Inputs, addrs []netip.Addr) (*server, error)
 		}
 		s.sockets = append(s.sockets, tcp)
 		s.servers = append(s.servers, &dns.Server{PacketConn: udp, Handler: s, UDPSize: dns.DefaultMsgSize},
-			&dns.Server{Listener: netutil.LimitListener(tcp, mostPending), Handler: s})
+			&dns.Server{Listener: sharedListener{tcp, connections}, Handler: s})
 	}
 	return s, nil
 }
@@ -83,37 +85,52 @@ func (s *server) serve(ctx context.Context) {
 // ServeDNS answers one query, which the library has checked to hold one question.
 func (s *server) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 	var reply *dns.Msg
-	client, _ := netip.ParseAddrPort(w.RemoteAddr().String())
+	client := clientOf(w.RemoteAddr())
 	services := directory{zone: s.in.Node.Last().Network.Domain + ".", services: s.in.Services}
-	if !s.in.IsLocal(client.Addr().Unmap()) || len(query.Question) != 1 {
+	if !s.in.IsLocal(client) || len(query.Question) != 1 {
 		reply = new(dns.Msg).SetRcode(query, dns.RcodeRefused)
 	} else if reply = services.answer(query); reply == nil {
-		reply = s.forward(query, w.RemoteAddr().Network())
+		reply = s.forward(query, client, w.RemoteAddr().Network())
 	}
 	reply.Compress = true
 	_ = w.WriteMsg(reply) // The client may have gone.
 }
 
 // forward uses the client's own protocol, so that it sees a truncated answer and asks again by TCP.
-func (s *server) forward(query *dns.Msg, protocol string) *dns.Msg {
+func (s *server) forward(query *dns.Msg, client netip.Addr, protocol string) *dns.Msg {
 	reply := new(dns.Msg).SetRcode(query, dns.RcodeServerFailure)
-	select {
-	case s.pending <- struct{}{}:
-		defer func() { <-s.pending }()
-	default:
+	release := s.pending.take(client)
+	if release == nil {
 		return reply
 	}
-	client := dns.Client{Net: protocol, Timeout: resolverTimeout}
-	for _, resolver := range s.resolvers() {
-		answer, _, err := client.Exchange(query, netip.AddrPortFrom(resolver, port).String())
-		if err != nil {
+	defer release()
+	resolvers, trials := s.upstreams.order(s.resolvers())
+	for _, resolver := range trials {
+		go s.ask(resolver, query.Copy(), protocol) // It ends within resolverTimeout.
+	}
+	for _, resolver := range resolvers {
+		answer := s.ask(resolver, query, protocol)
+		if answer == nil {
 			continue
 		}
-		if reply = answer; reply.Rcode != dns.RcodeServerFailure && reply.Rcode != dns.RcodeRefused {
+		reply = answer
+		if reply.Rcode != dns.RcodeServerFailure && reply.Rcode != dns.RcodeRefused {
 			break
 		}
 	}
 	return reply
+}
+
+// ask returns nil if the resolver does not answer.
+func (s *server) ask(resolver netip.Addr, query *dns.Msg, protocol string) *dns.Msg {
+	s.upstreams.asked(resolver)
+	client := dns.Client{Net: protocol, Timeout: resolverTimeout}
+	answer, _, err := client.Exchange(query, netip.AddrPortFrom(resolver, port).String())
+	if err != nil {
+		return nil
+	}
+	s.upstreams.answered(resolver)
+	return answer
 }
 
 // resolvers leaves out this server, which the node may have been told to use.
