@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"time"
 
 	"twill/daemon/internal/lease"
 	"twill/daemon/internal/routing"
@@ -10,6 +11,9 @@ import (
 	"twill/internal/reconcile/loop"
 	"twill/internal/reconcile/publish"
 )
+
+// bootPatience is how long a node that is not ready holds up the boot, and the runtimes that are ordered after it.
+const bootPatience = 30 * time.Second
 
 // An announcer tells the log, systemd and the store when the node has become ready, and keeps systemd's watchdog
 // quiet for as long as no loop is stuck.
@@ -38,6 +42,7 @@ func newAnnouncer(env *loop.Env, store source.Store, node *publish.Value[lease.N
 
 func (a *announcer) Run(ctx context.Context) error {
 	return loop.RunAll(ctx, a.loop.Run, func(ctx context.Context) error {
+		defer time.AfterFunc(bootPatience, watchdog.Systemd.Ready).Stop()
 		watchdog.Systemd.Watch(ctx, a.env.Alive)
 		return nil
 	})

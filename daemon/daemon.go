@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"net/netip"
 
 	"twill/daemon/internal/api"
 	"twill/daemon/internal/cnifiles"
@@ -26,6 +27,7 @@ import (
 	"twill/daemon/internal/names"
 	"twill/daemon/internal/nodeports"
 	"twill/daemon/internal/notices"
+	"twill/daemon/internal/ownports"
 	"twill/daemon/internal/peers"
 	"twill/daemon/internal/podbridge"
 	"twill/daemon/internal/podstore"
@@ -112,6 +114,8 @@ func (d *Daemon) Run(ctx context.Context) error {
 	services := loop.Add(all, endpoints.New(env, endpoints.Inputs{Services: stored.All(), Selections: stored.Selections(),
 		Live: stored.Live(), Pods: pod.Pods(), Self: self, ID: folder.ID, Publish: store.Publish})).Services()
 	loop.Add(all, frontends.NewServices(env, table, services, self))
+	loop.Add(all, ownports.New(env, ownports.Inputs{Node: node, Self: self, Store: store, Frontends: table,
+		DNS: c.DNS && !kube, HealthPorts: []netip.AddrPort{c.Health, c.ProxyHealth, c.ProxyMode}}))
 	cleaner := loop.Add(all, flows.New(env, c.Routing.DrainTimeout, conntrack.Delete))
 	router := loop.Add(all, routing.New(env, routing.Inputs{Plan: plan, Frontends: table, Moved: bridge.Checked(),
 		Flows: cleaner, IsLocal: planner.IsLocal, Paths: c.Paths, DrainTimeout: c.Routing.DrainTimeout}))

@@ -81,7 +81,7 @@ func (c *Config) uplink() uplink.Settings {
 
 // Fits returns why the machine could not be a node of a network, or nil.
 func (c *Config) Fits(network subnet.Config) error {
-	_, err := c.uplink().Choose(network, nil, func() []netip.Addr { return source.EtcdAddrs(context.Background(), c.Store) })
+	_, err := c.uplink().Choose(network, nil, source.EtcdAddrs(context.Background(), c.Store))
 	return err
 }
 
@@ -92,7 +92,7 @@ func (c *Config) Address(servers ...netip.Addr) (netip.Addr, error) {
 	had := [][]netip.Addr{state.Peek(c.Paths).Uplinks}
 	for _, family := range append(servers, netip.IPv4Unspecified(), netip.IPv6Unspecified()) {
 		network := subnet.Config{Ranges: []subnet.Range{{Network: ipmath.Default(family)}}}
-		underlay, err := c.uplink().Choose(network, had, func() []netip.Addr { return servers })
+		underlay, err := c.uplink().Choose(network, had, servers)
 		if err == nil {
 			return underlay[subnet.FamilyOf(family)].PublicIP, nil
 		}

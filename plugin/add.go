@@ -31,7 +31,7 @@ func add(args *skel.CmdArgs) error {
 
 // attach wires a pod and has the runtime answered, or undoes it all.
 func attach(c *config, args *skel.CmdArgs, answer func(*pod) error) error {
-	r, err := c.request(args.Args)
+	r, err := c.request(attachment(args), args.Args)
 	if err != nil {
 		return types.NewError(types.ErrInvalidNetworkConfig, err.Error(), "")
 	}
@@ -46,7 +46,13 @@ func attach(c *config, args *skel.CmdArgs, answer func(*pod) error) error {
 	}
 
 	p := &pod{netns: netns, network: network, mac: r.mac, Record: pods.Record{
-		Attachment: attachment(args), Netns: args.Netns, Name: r.name, Labels: r.labels, HostPorts: r.hostPorts,
+		Attachment: attachment(args),
+		Netns:      args.Netns,
+		Network:    c.Name,
+		Runtime:    r.runtime,
+		Name:       r.name,
+		Labels:     r.labels,
+		HostPorts:  r.hostPorts,
 	}}
 	if err := withBook(c.paths(), func(b *pods.Book) error { return p.create(b, c, r) }); err != nil {
 		return err

@@ -18,7 +18,8 @@ import (
 )
 
 // check compares the result of ADD with what is there. MAC and MTU are left out, since later
-// plugins may have changed them.
+// plugins may have changed them. A runtime replaces a pod that fails it, so it needs neither the daemon nor the
+// pod's record, without which the pod works all the same.
 func check(args *skel.CmdArgs) error {
 	c, err := parseConfig(args.StdinData)
 	if err != nil {
@@ -31,11 +32,11 @@ func check(args *skel.CmdArgs) error {
 	if err != nil {
 		return fmt.Errorf("read prevResult: %w", err)
 	}
-	record, err := pods.Load(c.paths(), attachment(args))
-	if err != nil {
-		return types.NewError(types.ErrUnknownContainer, "no record of the pod: "+err.Error(), "")
+	a, addrs := attachment(args), ownAddresses(args.IfName, result)
+	if veth, err := kernel.FindLink(a.Veth()); veth == nil && err == nil {
+		return types.NewError(types.ErrUnknownContainer, "the pod's link "+a.Veth()+" is missing", "")
 	}
-	if err := withBook(c.paths(), func(b *pods.Book) error { return checkNodeSide(b, record) }); err != nil {
+	if err := withBook(c.paths(), func(b *pods.Book) error { return checkNodeSide(b, a, addrs) }); err != nil {
 		return err
 	}
 	netns, err := openPodNamespace(args.Netns)
@@ -43,18 +44,20 @@ func check(args *skel.CmdArgs) error {
 		return err
 	}
 	defer netns.Close()
-	if err := netns.Do(func(ns.NetNS) error { return checkPodSide(args.IfName, result) }); err != nil {
-		return err
-	}
-	if _, err := askNetwork(c.paths(), restartWait); err != nil {
-		return types.NewError(types.ErrTryAgainLater, "twill is not ready: "+err.Error(), "")
-	}
-	return nil
+	return netns.Do(func(ns.NetNS) error { return checkPodSide(args.IfName, addrs, result.Routes) })
 }
 
-func checkNodeSide(b *pods.Book, r pods.Record) error {
-	for _, addr := range r.Addrs {
-		if !b.Holds(r.Attachment, addr) {
+// ownAddresses returns those that a result gives to one interface.
+func ownAddresses(ifName string, result *current.Result) []*current.IPConfig {
+	return slices.DeleteFunc(slices.Clone(result.IPs), func(ip *current.IPConfig) bool {
+		i := ip.Interface
+		return i == nil || *i < 0 || *i >= len(result.Interfaces) || result.Interfaces[*i].Name != ifName
+	})
+}
+
+func checkNodeSide(b *pods.Book, a pods.Attachment, addrs []*current.IPConfig) error {
+	for _, ip := range addrs {
+		if addr := kernel.Addr(ip.Address.IP); !b.Holds(a, addr) {
 			return fmt.Errorf("%s is no longer reserved for the pod", addr)
 		}
 	}
@@ -62,14 +65,14 @@ func checkNodeSide(b *pods.Book, r pods.Record) error {
 	if err != nil {
 		return err
 	}
-	veth, err := linkUp(r.Veth())
+	veth, err := linkUp(a.Veth())
 	if err == nil && veth.Attrs().MasterIndex != bridge.Attrs().Index {
-		return fmt.Errorf("%s is not attached to %s", r.Veth(), layout.Bridge)
+		return fmt.Errorf("%s is not attached to %s", a.Veth(), layout.Bridge)
 	}
 	return err
 }
 
-func checkPodSide(ifName string, result *current.Result) error {
+func checkPodSide(ifName string, wantAddrs []*current.IPConfig, wantRoutes []*types.Route) error {
 	link, err := linkUp(ifName)
 	if err != nil {
 		return err
@@ -79,10 +82,7 @@ func checkPodSide(ifName string, result *current.Result) error {
 		return err
 	}
 	var gateways []netip.Addr
-	for _, ip := range result.IPs {
-		if ip.Interface == nil || *ip.Interface < 0 || *ip.Interface >= len(result.Interfaces) || result.Interfaces[*ip.Interface].Name != ifName {
-			continue
-		}
+	for _, ip := range wantAddrs {
 		if want := kernel.Prefix(&ip.Address); !slices.Contains(addrs, want) {
 			return fmt.Errorf("the pod's %s lacks the address %s", ifName, want)
 		}
@@ -92,7 +92,7 @@ func checkPodSide(ifName string, result *current.Result) error {
 	if err != nil {
 		return fmt.Errorf("list the pod's routes: %w", err)
 	}
-	for _, r := range result.Routes {
+	for _, r := range wantRoutes {
 		want := kernel.Prefix(&r.Dst)
 		if slices.Contains(gateways, kernel.Addr(r.GW)) && !slices.ContainsFunc(routes, func(r netlink.Route) bool { return kernel.Prefix(r.Dst) == want }) {
 			return fmt.Errorf("the pod lacks its route to %s", want)

@@ -35,6 +35,9 @@ type config struct {
 	} `json:"args"`
 	// Attachments is the name that the first runtimes with GC gave ValidAttachments.
 	Attachments []types.GCAttachment `json:"cni.dev/attachments"`
+
+	// runtime is set where the protocol tells it.
+	runtime pods.Runtime
 }
 
 func parseConfig(data []byte) (*config, error) {
@@ -56,6 +59,7 @@ func (c *config) paths() layout.Paths {
 
 // A request is what a runtime asks for one pod.
 type request struct {
+	runtime   pods.Runtime
 	name      string
 	labels    map[string]string
 	addrs     []netip.Addr
@@ -64,13 +68,14 @@ type request struct {
 }
 
 // request joins the three places that CNI has for arguments. Keys of other plugins are ignored.
-func (c *config) request(cniArgs string) (r request, err error) {
+func (c *config) request(a pods.Attachment, cniArgs string) (r request, err error) {
 	env := map[string]string{}
 	for pair := range strings.SplitSeq(cniArgs, ";") {
 		key, value, _ := strings.Cut(pair, "=")
 		env[key] = value
 	}
 	r.name, r.labels = pods.Describe(env)
+	r.runtime = cmp.Or(c.runtime, runtimeOf(a, env))
 	for _, label := range c.Args.CNI.Labels {
 		r.labels[label.Key] = label.Value
 	}

@@ -17,7 +17,7 @@ func FuzzRequest(f *testing.F) {
 		if err != nil {
 			return
 		}
-		r, err := c.request(args)
+		r, err := c.request(pods.Attachment{}, args)
 		for _, p := range r.hostPorts {
 			if err == nil && (p.Port == 0 || p.PodPort == 0) {
 				t.Fatalf("accepted the host port %+v", p)
@@ -36,7 +36,7 @@ func TestWhatRuntimesPass(t *testing.T) {
 		"NERDCTL_CNI_DHCP_HOSTNAME=web-1":                               "web-1 map[]",
 		"NOMAD_JOB_ID=shop;NOMAD_GROUP_NAME=web;TWILL_LABELS=a=b,c=d=e": "shop.web map[a:b c:d=e nomad.group:web nomad.job:shop]",
 	} {
-		if r, err := new(config).request(args); fmt.Sprint(r.name, " ", r.labels) != want {
+		if r, err := new(config).request(pods.Attachment{}, args); fmt.Sprint(r.name, " ", r.labels) != want {
 			t.Errorf("%s: got %+v, %v; want %s", args, r, err, want)
 		}
 	}
@@ -50,7 +50,7 @@ func FuzzNetavarkCall(f *testing.F) {
 			return
 		}
 		c, args := call.cni("")
-		r, err := c.request(args.Args)
+		r, err := c.request(pods.Attachment{}, args.Args)
 		if err == nil && slices.ContainsFunc(r.hostPorts, func(p pods.HostPort) bool { return p.Port == 0 || p.PodPort == 0 }) {
 			t.Fatalf("accepted %+v", r)
 		}

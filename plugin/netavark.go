@@ -41,7 +41,8 @@ type netavarkCall struct {
 
 // cni restates a call as the CNI call that means the same.
 func (n *netavarkCall) cni(netns string) (*config, *skel.CmdArgs) {
-	c := &config{PluginDirs: n.Network.Options}
+	c := &config{PluginDirs: n.Network.Options, runtime: pods.Podman}
+	c.Name = layout.CNINetwork
 	c.RuntimeConfig.IPs, c.RuntimeConfig.MAC = n.Options.IPs, n.Options.MAC
 	for _, p := range n.Ports {
 		for protocol := range strings.SplitSeq(p.Protocol, ",") {

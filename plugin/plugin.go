@@ -14,6 +14,7 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/node/layout"
 	"twill/internal/node/pods"
+	"twill/internal/node/statefile"
 )
 
 // Run serves the call in a command line, the process's environment and standard input, and reports
@@ -63,7 +64,7 @@ func detach(c *config, args *skel.CmdArgs) error {
 	return nil
 }
 
-// collect is GC.
+// collect is GC. All networks and runtimes of a node share its pods' records, and each collects only its own.
 func collect(args *skel.CmdArgs) error {
 	c, err := parseConfig(args.StdinData)
 	if err != nil {
@@ -73,23 +74,28 @@ func collect(args *skel.CmdArgs) error {
 	for _, a := range append(c.ValidAttachments, c.Attachments...) {
 		valid = append(valid, pods.Attachment{ContainerID: a.ContainerID, IfName: a.IfName})
 	}
-	return withBook(c.paths(), func(b *pods.Book) error { return b.Keep(valid) })
+	runtime := callingRuntime()
+	spared := func(r pods.Record) bool {
+		if r.Created.IsZero() {
+			// It is only an address file, which flannel's plugin made for the network of the usual name.
+			return c.Name != layout.CNINetwork
+		}
+		return !r.BelongsTo(c.Name, runtime)
+	}
+	return withBook(c.paths(), func(b *pods.Book) error { return b.Keep(valid, spared) })
 }
 
-// status says whether an ADD could be served.
+// status fails only until the node has first been ready in this boot. A runtime marks the whole node as not ready for
+// it, which takes the running pods out of their services, so an upgrade or a full subnet is left to ADD to report.
 func status(args *skel.CmdArgs) error {
 	c, err := parseConfig(args.StdinData)
 	if err != nil {
 		return err
 	}
-	network, err := askNetwork(c.paths(), 0)
-	if err == nil {
-		err = withBook(c.paths(), func(b *pods.Book) error {
-			_, err := b.Choose(network.Subnets, nil)
-			return err
-		})
+	if statefile.Exists(c.paths().ReadyMark()) {
+		return nil
 	}
-	if err != nil {
+	if _, err := askNetwork(c.paths(), 0); err != nil {
 		return types.NewError(types.ErrPluginNotAvailable, "twill cannot start pods: "+err.Error(), "")
 	}
 	return nil

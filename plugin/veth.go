@@ -32,7 +32,7 @@ type pod struct {
 	network localapi.Network
 	mac     net.HardwareAddr
 
-	bridge, hostEnd netlink.Link
+	bridge, hostEnd, podEnd netlink.Link
 }
 
 // makeVeth creates the pair with its far end already in the pod and named, in one step that a
@@ -59,8 +59,8 @@ func (p *pod) makeVeth() (err error) {
 func (p *pod) wire() error {
 	// A port needs no address, and each that has one adds routes and chatter.
 	_, _ = kernel.Sysctl("net/ipv6/conf/" + p.Veth() + "/disable_ipv6").Set(1)
-	if err := bridge.Attach(p.bridge, p.hostEnd); err != nil {
-		return err
+	if err := netlink.LinkSetMaster(p.hostEnd, p.bridge); err != nil {
+		return fmt.Errorf("attach %s to %s: %w", p.Veth(), p.bridge.Attrs().Name, err)
 	}
 	if err := netlink.LinkSetUp(p.hostEnd); err != nil {
 		return fmt.Errorf("set %s up: %w", p.Veth(), err)
@@ -72,7 +72,24 @@ func (p *pod) wire() error {
 		// The node may remember the address's last holder. As a rule there is no such entry.
 		_ = netlink.NeighDel(&netlink.Neigh{LinkIndex: p.bridge.Attrs().Index, IP: addr.AsSlice()})
 	}
-	return errors.Join(awaitCarrier(p.hostEnd), awaitCarrier(p.bridge))
+	if err := errors.Join(awaitCarrier(p.hostEnd), awaitCarrier(p.bridge)); err != nil {
+		return err
+	}
+	_ = p.netns.Do(func(ns.NetNS) error { return p.announce() }) // Without it, the pod is only found later.
+	// Hairpin mode comes last: it would send the announcement back, and IPv6 logs that as a conflict.
+	return bridge.Attach(p.bridge, p.hostEnd)
+}
+
+// announce corrects the other pods that remember the last holder of an address. It runs in the pod's namespace, once
+// the bridge's port forwards. The kernel announces a link's addresses when it is given a MAC, even the one that it has.
+func (p *pod) announce() error {
+	_, _ = kernel.Sysctl("net/ipv4/conf/" + p.IfName + "/arp_notify").Set(1)
+	if p.Addrs[len(p.Addrs)-1].Is6() {
+		notify := kernel.Sysctl("net/ipv6/conf/" + p.IfName + "/ndisc_notify")
+		_, _ = notify.Set(1)
+		defer func() { _, _ = notify.Set(0) }()
+	}
+	return netlink.LinkSetHardwareAddr(p.podEnd, p.mac)
 }
 
 // configure runs in the pod's namespace.
@@ -81,9 +98,7 @@ func (p *pod) configure() error {
 	if err != nil {
 		return fmt.Errorf("find %s in the pod: %w", p.IfName, err)
 	}
-	// Announcing the address corrects other pods that remember its last holder. IPv6's announcement
-	// is left off: the hairpin port sends it back, and the kernel logs that as a conflict.
-	_, _ = kernel.Sysctl("net/ipv4/conf/" + p.IfName + "/arp_notify").Set(1)
+	p.podEnd = link
 	for i, addr := range p.Addrs {
 		if addr.Is6() {
 			// Some runtimes turn IPv6 off in a new namespace.
@@ -121,6 +136,12 @@ func (p *pod) routes() []route {
 	for i, s := range p.network.Subnets {
 		gateway := subnet.Gateway(s)
 		routes = append(routes, route{p.network.Networks[i], gateway}, route{ipmath.Default(gateway), gateway})
+		// Another of the pod's networks may have the default route, now or later.
+		for _, services := range p.network.ServiceNetworks {
+			if services.Addr().Is4() == gateway.Is4() {
+				routes = append(routes, route{services, gateway})
+			}
+		}
 	}
 	return routes
 }

@@ -10,7 +10,6 @@ import (
 
 	"twill/internal/control/cluster"
 	"twill/internal/control/store"
-	"twill/internal/node/localapi"
 	"twill/internal/node/statefile"
 	"twill/internal/provision/bringup"
 	"twill/subnet"
@@ -52,12 +51,13 @@ func newRestoreCommand() *cobra.Command {
 		Use:   "restore FILE",
 		Short: "Bring a cluster back from a backup",
 		Long: "Bring a cluster back from a backup, with this machine as its only server. The servers that it had become workers,\n" +
-			"and must not be running. With --etcd-endpoints it fills that etcd instead, and starts nothing.",
+			"and are stopped for good if they run again. With --etcd-endpoints it fills that etcd instead, and starts nothing.",
 		Args: cobra.ExactArgs(1),
 	}
-	var force bool
+	var o bringup.RestoreOptions
 	f := addBringUpFlags(cmd)
-	cmd.Flags().BoolVar(&force, "force", false, "replace the cluster that this machine, or that etcd, now holds")
+	cmd.Flags().BoolVar(&o.Again, "again", false, "with --foreground, restore a backup that this machine has restored before")
+	cmd.Flags().BoolVar(&o.Force, "force", false, "replace the cluster that this machine, or that etcd, now holds")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		backup, network, err := readBackup(cmd, args[0])
 		if err != nil {
@@ -66,7 +66,7 @@ func newRestoreCommand() *cobra.Command {
 		nodes, services := backup.Counts()
 		restored := fmt.Sprintf("Restored %d nodes and %d services, as of %s.", nodes, services, backup.Taken.Format(time.RFC3339))
 		if n := f.node(cmd); n.External() {
-			if err = n.RestoreEtcd(cmd.Context(), backup, force); err == nil {
+			if err = n.RestoreEtcd(cmd.Context(), backup, o.Force); err == nil {
 				cmd.PrintErrln(restored)
 			}
 			return err
@@ -78,10 +78,13 @@ func newRestoreCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return n.Restore(cmd.Context(), backup, force, func(status localapi.Status, moved bool) {
+		return n.Restore(cmd.Context(), backup, o, func(r bringup.Restored) {
+			if r.Earlier {
+				restored = "This machine was restored before, and goes on with its store. To go back to the backup, pass --force --again."
+			}
 			cmd.PrintErrln(restored)
-			printReady(cmd, status)
-			if moved {
+			printReady(cmd, r.Status)
+			if r.Moved {
 				cmd.PrintErrln("The other nodes do not know this address. Run `twill token create` here, and `twill join` on each; they keep their subnets.")
 			}
 		})

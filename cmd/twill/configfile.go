@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -57,7 +58,16 @@ func setFromNode(flags *pflag.FlagSet, name string, node *yaml.Node) error {
 	}
 	for _, item := range items {
 		var text string
-		if item.Decode(&text) != nil || item.ShortTag() == "!!null" {
+		if name == "cni-chain" && item.Kind == yaml.MappingNode {
+			// A plugin's entry is JSON, which YAML takes for one of its own objects unless it is quoted.
+			var entry map[string]any
+			err := item.Decode(&entry)
+			asJSON, failure := json.Marshal(entry)
+			if err = errors.Join(err, failure); err != nil {
+				return err
+			}
+			text = string(asJSON)
+		} else if item.Decode(&text) != nil || item.ShortTag() == "!!null" {
 			return errors.New("want a value, or a list of values")
 		}
 		if err := flag.Value.Set(text); err != nil {

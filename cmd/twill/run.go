@@ -45,7 +45,10 @@ func newRunCommand() *cobra.Command {
 			process.Env = append(process.Environ(), "TWILL_POD_IP="+pod.Addrs[0].String())
 			var status int
 			err = pod.Do(func() (err error) {
-				if err := podrun.UseResolver(paths); err != nil {
+				// A process that is told to stop may still have names to resolve.
+				running, ended := context.WithCancel(context.WithoutCancel(cmd.Context()))
+				defer ended()
+				if err := podrun.UseResolver(running, paths); err != nil {
 					cmd.PrintErrln("twill:", err)
 				}
 				status, err = child.Run(process)

@@ -23,7 +23,7 @@ func newServerCommand() *cobra.Command {
 				Disk: server.In(paths.StateDir), Log: slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)),
 				Started: watchdog.Systemd.Ready, Supervisor: watchdog.Systemd,
 			})
-			if errors.Is(err, server.ErrRemoved) || errors.Is(err, server.ErrNoSeat) {
+			if errors.Is(err, server.ErrRemoved) || errors.Is(err, server.ErrFenced) || errors.Is(err, server.ErrNoSeat) {
 				return usageError{err}
 			}
 			return err

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"twill/internal/control/cluster"
+	"twill/internal/control/server"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/svc"
@@ -32,6 +33,13 @@ func newBed(t *testing.T, stack lab.Stack) bed {
 // launch runs init, join or restore in the foreground.
 func launch(t *testing.T, n *lab.Node, args ...string) {
 	t.Helper()
+	// The server of a command that was killed ends a moment after it.
+	labtest.Eventually(t, func() error {
+		if server.In(n.Paths.StateDir).Running() {
+			return server.ErrRunning
+		}
+		return nil
+	})
 	labtest.Check(t, n.StartProcess(n.Command(append(args, "--foreground")...)))
 }
 

@@ -84,7 +84,6 @@ func TestInitKeepsClearOfRoutes(t *testing.T) {
 	refused(t, n, "init --foreground --network 10.245.0.0/16", "collides", "10.244.0.0/15 on eth0", "such as 10.246.0.0/16")
 	refused(t, n, "init --foreground --service-network 192.0.2.0/25", "--service-network", "collides")
 	refused(t, n, "init --foreground --network fd00::/56", "has no such address")
-	refused(t, n, "init --foreground --public-ip 203.0.113.1", "does not have 203.0.113.1")
 	refused(t, n, "init", "--foreground")
 	if statefile.Exists(n.Paths.StateDir) {
 		t.Fatal("a refused init has left files")

@@ -3,6 +3,7 @@ package cni
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -57,16 +58,22 @@ type call struct {
 	version            string
 	// fields are added to the config, and args is CNI_ARGS.
 	fields, args string
+	// network is the config's name, and runtime that of the process which starts the plugin.
+	network, runtime string
 }
 
 func (n *node) command(c call) *exec.Cmd {
 	cmd := exec.Command(filepath.Join(labtest.Bin(), layout.CNIPlugin))
+	if c.runtime != "" {
+		const script = `printf %s "$1" >/proc/$$/comm; "$2"; exit $?`
+		cmd = exec.Command(labtest.Tool(n.T, "sh"), "-c", script, "sh", c.runtime, cmd.Path)
+	}
 	cmd.Env = []string{"CNI_COMMAND=" + c.command, "CNI_CONTAINERID=" + c.id, "CNI_NETNS=" + c.netns, "CNI_IFNAME=eth0", "CNI_PATH=/none", "CNI_ARGS=" + c.args}
 	if c.version == "" {
 		c.version = "1.1.0"
 	}
-	cmd.Stdin = strings.NewReader(fmt.Sprintf(`{%s"cniVersion":%q,"name":"cbr0","type":"twill-cni","runDir":%q,"stateDir":%q,"dataDir":%q}`,
-		c.fields, c.version, n.Paths.RunDir, n.Paths.StateDir, n.Paths.CNIDataDir))
+	cmd.Stdin = strings.NewReader(fmt.Sprintf(`{%s"cniVersion":%q,"name":%q,"type":"twill-cni","runDir":%q,"stateDir":%q,"dataDir":%q}`,
+		c.fields, c.version, cmp.Or(c.network, layout.CNINetwork), n.Paths.RunDir, n.Paths.StateDir, n.Paths.CNIDataDir))
 	return cmd
 }
 
@@ -264,7 +271,7 @@ func TestWithoutTheDaemon(t *testing.T) {
 	n.Kill()
 	c := call{command: "ADD", id: "new", netns: n.sandbox("new").Path()}
 	n.fails(c, types.ErrTryAgainLater, "daemon is not running")
-	n.fails(call{command: "STATUS"}, types.ErrPluginNotAvailable, "daemon is not running")
+	n.must(call{command: "STATUS"})
 	n.must(call{command: "DEL", id: "running"})
 	n.holds(0, 0)
 
@@ -272,6 +279,11 @@ func TestWithoutTheDaemon(t *testing.T) {
 	labtest.Check(t, n.Start())
 	labtest.Problem(t, n.Node, "--iface")
 	n.fails(c, types.ErrTryAgainLater, "no interface with an address matches")
+	n.must(call{command: "STATUS"})
+
+	labtest.Check(t, errors.Join(n.Reboot(1), n.Start()))
+	labtest.Problem(t, n.Node, "--iface")
+	n.fails(call{command: "STATUS"}, types.ErrPluginNotAvailable, "no interface with an address matches")
 }
 
 func TestDeadPodsGiveTheirAddressesBack(t *testing.T) {
@@ -282,7 +294,7 @@ func TestDeadPodsGiveTheirAddressesBack(t *testing.T) {
 			pods = append(pods, n.add(fmt.Sprint(prefix, i)))
 		}
 		n.fails(call{command: "ADD", id: "extra", netns: n.sandbox("extra").Path()}, types.ErrInternal, "no pod address is free")
-		n.fails(call{command: "STATUS"}, types.ErrPluginNotAvailable, "no pod address is free")
+		n.must(call{command: "STATUS"})
 		n.holds(room, room)
 		return pods
 	}

@@ -240,7 +240,13 @@ func (s *Server) serveNetwork(w http.ResponseWriter, _ *http.Request) {
 		s.refuse(w)
 		return
 	}
-	network := localapi.Network{Subnets: node.Lease.Subnets(), Networks: node.Network.Networks(), MTU: node.Backend.MTU(), DNS: s.dns()}
+	network := localapi.Network{
+		Subnets:         node.Lease.Subnets(),
+		Networks:        node.Network.Networks(),
+		ServiceNetworks: node.Network.ServiceNetworks(),
+		MTU:             node.Backend.MTU(),
+		DNS:             s.dns(),
+	}
 	if segmenter, ok := node.Backend.(backend.Segmenter); ok {
 		network.MaxSegments = segmenter.MaxSegments()
 	}

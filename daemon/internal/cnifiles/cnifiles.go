@@ -140,6 +140,7 @@ func (k *Keeper) keepFiles(ctx context.Context) error {
 	if failure := k.files.keep(p.Conflist(), witness, writer(list)); failure != nil {
 		return errors.Join(err, failure)
 	}
+	err = errors.Join(err, k.files.keep(p.ReadyMark(), witness, writer(nil)))
 	k.list.Set(list)
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -39,10 +40,13 @@ func conflist(ctx context.Context, p layout.Paths, chained []string, inherited s
 	plugins, versions := []json.RawMessage{ours}, layout.CNIVersions()
 	for _, entry := range slices.Concat(chained, inherited.Chained) {
 		name := PluginType(entry)
-		info, err := invoke.GetVersionInfo(ctx, filepath.Join(p.CNIBinDir, filepath.Base(name)), nil)
+		path := filepath.Join(p.CNIBinDir, filepath.Base(name))
+		info, err := invoke.GetVersionInfo(ctx, path, nil)
+		// From a container, a plugin that needs the host's libraries or shell cannot be asked. The runtime can run it.
 		if err != nil && inherited.CNIVersion != "" {
-			// From a container, a plugin that needs the host's libraries cannot be asked.
 			info, err = version.PluginSupports(inherited.CNIVersion), nil
+		} else if err != nil && isExecutable(path) {
+			info, err = version.PluginSupports("0.3.0", "0.3.1", "0.4.0"), nil
 		}
 		if err != nil {
 			return nil, fmt.Errorf("run the chained plugin %q: %w; install it in %s", name, err, p.CNIBinDir)
@@ -61,4 +65,9 @@ func conflist(ctx context.Context, p layout.Paths, chained []string, inherited s
 		Plugins     []json.RawMessage `json:"plugins"`
 	}{min(versions[len(versions)-1], "1.0.0"), versions, layout.CNINetwork, plugins}, "", "  ")
 	return append(list, '\n'), err
+}
+
+func isExecutable(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0
 }

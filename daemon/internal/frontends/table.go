@@ -4,6 +4,7 @@ package frontends
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -51,9 +52,12 @@ type Table struct {
 	mu      sync.RWMutex
 	routes  *svc.Table
 	summary Summary
-	// titles names the pods, and exposed holds the services that have a frontend other than a cluster IP.
+	// titles names the pods, and exposed holds the claims that have a frontend other than a cluster IP.
 	titles  map[svc.ID]string
-	exposed map[svc.ID]struct{}
+	exposed map[svc.ID]Claim
+	// reserved is nil while it is awaited, and barred names the claims that it cuts short.
+	reserved map[svc.Frontend]Reservation
+	barred   map[svc.ID]string
 	// adopted holds the kernel's routes, and varying the saved services that are newer than those.
 	adopted map[svc.Frontend]*svc.Route
 	varying map[svc.ID]bool
@@ -62,11 +66,13 @@ type Table struct {
 // NewTable returns one without routes.
 func NewTable() *Table {
 	return &Table{
-		routes:  svc.NewTable(),
-		titles:  map[svc.ID]string{},
-		exposed: map[svc.ID]struct{}{},
-		adopted: map[svc.Frontend]*svc.Route{},
-		varying: map[svc.ID]bool{},
+		routes:   svc.NewTable(),
+		titles:   map[svc.ID]string{},
+		exposed:  map[svc.ID]Claim{},
+		reserved: map[svc.Frontend]Reservation{},
+		barred:   map[svc.ID]string{},
+		adopted:  map[svc.Frontend]*svc.Route{},
+		varying:  map[svc.ID]bool{},
 	}
 }
 
@@ -84,10 +90,6 @@ func (t *Table) edit(change func()) {
 func (t *Table) SetServices(claims []Claim, extent publish.Extent, count int) {
 	t.edit(func() {
 		for _, c := range claims {
-			delete(t.exposed, c.Owner)
-			if slices.ContainsFunc(c.Routes, func(r *svc.Route) bool { return r.Kind != svc.ClusterIP }) {
-				t.exposed[c.Owner] = struct{}{}
-			}
 			if extent == publish.Partial {
 				t.varying[c.Owner] = c.Varies
 			}
@@ -101,19 +103,29 @@ func (t *Table) SetServices(claims []Claim, extent publish.Extent, count int) {
 // SetPod enters a pod's host ports.
 func (t *Table) SetPod(c Claim, title string) { t.edit(func() { t.setPodLocked(c, title) }) }
 
-// AdmitPod enters a new pod's host ports, or none of them if another owner has one.
+// AdmitPod enters a new pod's host ports, or none of them if one cannot be had.
 func (t *Table) AdmitPod(c Claim, title string) (refusal error) {
 	t.edit(func() {
 		t.setPodLocked(c, title)
-		for _, r := range c.Routes {
-			if holder := t.routes.Lookup(r.Frontend); holder.Owner != c.Owner {
-				refusal = fmt.Errorf("host port %s is taken by %s; choose another", r.Frontend, t.titleLocked(holder.Owner))
-				t.setPodLocked(Claim{Owner: c.Owner}, "")
-				return
-			}
+		if refusal = t.refusalLocked(c); refusal != nil {
+			t.setPodLocked(Claim{Owner: c.Owner}, "")
 		}
 	})
 	return refusal
+}
+
+func (t *Table) refusalLocked(c Claim) error {
+	if why, barred := t.barred[c.Owner]; barred {
+		return errors.New("host port " + why)
+	}
+	for _, r := range t.routes.Claims(c.Owner) {
+		// An ingress controller's Service has the addresses of the nodes on which its pods have the same ports.
+		holder := t.routes.Lookup(r.Frontend)
+		if holder.Owner != c.Owner && holder.Kind != svc.ExternalIP && holder.Kind != svc.LoadBalancer {
+			return fmt.Errorf("host port %s is taken by %s; choose another", r.Frontend, t.titleLocked(holder.Owner))
+		}
+	}
+	return nil
 }
 
 func (t *Table) setPodLocked(c Claim, title string) {
@@ -135,7 +147,11 @@ func (t *Table) SetPodExtent(extent publish.Extent) {
 }
 
 func (t *Table) setLocked(c Claim) {
-	t.routes.Set(c.Owner, c.Since, c.Routes)
+	delete(t.exposed, c.Owner)
+	if slices.ContainsFunc(c.Routes, func(r *svc.Route) bool { return r.Kind != svc.ClusterIP }) {
+		t.exposed[c.Owner] = c
+	}
+	t.routes.Set(c.Owner, c.Since, t.permitLocked(c))
 	if len(t.adopted) == 0 {
 		return
 	}
@@ -152,7 +168,8 @@ func (t *Table) Adopt(routes []*svc.Route) {
 	t.edit(func() {
 		for _, r := range routes {
 			claimed := t.routes.Lookup(r.Frontend)
-			if t.knownLocked(r) || claimed != nil && (claimed.Kind == svc.HostPort || t.supersedesLocked(claimed, r)) {
+			superseded := claimed != nil && (claimed.Kind == svc.HostPort || t.supersedesLocked(claimed, r))
+			if superseded || t.knownLocked(r) || t.isBarredLocked(r) {
 				continue
 			}
 			r.Owner = svc.ID(kernelPrefix + r.Frontend.String())
@@ -203,6 +220,9 @@ func (t *Table) Summary() Summary {
 func (t *Table) summaryLocked() Summary {
 	s := t.summary
 	s.Frontends = t.routes.Len()
+	if t.reserved == nil {
+		s.Pods = publish.Unknown
+	}
 	return s
 }
 
@@ -236,18 +256,22 @@ func (t *Table) Claims(owner svc.ID) []*svc.Route {
 	return t.routes.Claims(owner)
 }
 
-// Clashes returns every route that is not in force, but for saved ones that the kernel's have outranked.
+// Clashes returns every route that is not in force. It leaves out the saved ones that the kernel's have outranked,
+// and a host port whose traffic reaches its pod through a service.
 func (t *Table) Clashes() []svc.Clash {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	return slices.DeleteFunc(t.routes.Clashes(), func(c svc.Clash) bool { return t.adopted[c.Holder.Frontend] != nil })
+	return slices.DeleteFunc(t.routes.Clashes(), func(c svc.Clash) bool {
+		throughService := c.Loser.Kind == svc.HostPort && c.Holder.Serves(c.Loser.Targets[0].Addr)
+		return throughService || t.adopted[c.Holder.Frontend] != nil
+	})
 }
 
 // HasExposed reports whether any service has a frontend other than a cluster IP.
 func (t *Table) HasExposed() bool {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	return len(t.exposed) > 0
+	return len(t.exposed) > len(t.titles)
 }
 
 // OtherOwners returns those that are not services.

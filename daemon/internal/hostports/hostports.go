@@ -40,6 +40,7 @@ type Keeper struct {
 	// admitted holds the pods that have their ports.
 	admitted map[string]pods.Record
 	addrs    []netip.Addr
+	started  bool
 }
 
 // New returns one that enters nothing until it is run.
@@ -75,7 +76,7 @@ func (k *Keeper) follow(context.Context) error {
 		return loop.ErrWaiting
 	}
 	// The pods that were there before the daemon have their ports already.
-	atStart := k.in.Frontends.Summary().Pods == publish.Unknown
+	atStart := !k.started
 	change := k.changes.Next()
 	refusals := publish.Change[string, string]{Put: map[string]string{}, Deleted: change.Deleted}
 	for _, veth := range change.Deleted {
@@ -96,6 +97,7 @@ func (k *Keeper) follow(context.Context) error {
 			refusals.Put[veth] = err.Error()
 		}
 	}
+	k.started = true
 	k.refusals.Apply(refusals)
 	k.in.Frontends.SetPodExtent(change.Extent)
 	return nil
@@ -132,7 +134,9 @@ func (k *Keeper) enter(veth string, record pods.Record, isNew bool) error {
 }
 
 func (k *Keeper) admit(claim frontends.Claim, title string) error {
-	if err := checkListeners(claim.Routes); err != nil {
+	// The listeners at reserved frontends are twill's own, of which the table knows more.
+	open := slices.DeleteFunc(slices.Clone(claim.Routes), func(r *svc.Route) bool { return k.in.Frontends.IsReserved(r.Frontend) })
+	if err := checkListeners(open); err != nil {
 		return err
 	}
 	return k.in.Frontends.AdmitPod(claim, title)

@@ -68,6 +68,9 @@ func (l *Lister) list(context.Context) error {
 	for _, s := range l.in.Shortfalls.All() {
 		note(s.Owner, s.Problem)
 	}
+	for id, text := range table.Barred() {
+		note(id, "one of its ports is not served: "+text)
+	}
 	for _, c := range table.Clashes() {
 		note(c.Loser.Owner, fmt.Sprintf("%s is not served, since the older %s has it", c.Loser.Frontend, table.Title(c.Holder.Owner)))
 	}

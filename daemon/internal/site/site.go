@@ -54,6 +54,8 @@ type Finder struct {
 	// away reports an uplink that has gone.
 	away *health.Part
 	site publish.Var[Site]
+	// store is where the store was last found.
+	store []netip.Addr
 }
 
 // New returns one that has no site until it is run.
@@ -135,5 +137,13 @@ func (f *Finder) chooseUplinks(ctx context.Context, network subnet.Config, place
 			settings.PublicIPv6 = addr
 		}
 	}
-	return settings.Choose(network, place.Uplinks, func() []netip.Addr { return f.in.Store.Addrs(ctx) })
+	return settings.Choose(network, place.Uplinks, f.storeAddrs(ctx))
+}
+
+// storeAddrs keeps the last answer while the store's name does not resolve, so that this moves nothing.
+func (f *Finder) storeAddrs(ctx context.Context) []netip.Addr {
+	if addrs := f.in.Store.Addrs(ctx); len(addrs) > 0 {
+		f.store = addrs
+	}
+	return f.store
 }

@@ -4,9 +4,11 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"strconv"
 	"sync"
 	"time"
 
+	"twill/internal/control/cluster"
 	"twill/internal/control/store"
 	"twill/internal/reconcile/loop"
 	"twill/internal/reconcile/unwind"
@@ -52,7 +54,7 @@ func (e *Etcd) Run(ctx context.Context) error {
 	if e.membership == nil {
 		return nil
 	}
-	return loop.RunAll(ctx, e.membership.followServers, e.membership.renewal.Run)
+	return loop.RunAll(ctx, e.membership.followServers, e.membership.renewal.Run, e.membership.restores.Run)
 }
 
 // Close implements Store.
@@ -123,12 +125,38 @@ func (e *Etcd) Settings() store.Settings {
 	return settings
 }
 
+// Listeners implements Store.
+func (e *Etcd) Listeners(ctx context.Context) []netip.AddrPort {
+	endpoints := resolveEndpoints(ctx, e.Settings())
+	if !e.store.Own {
+		return endpoints
+	}
+	var all []netip.AddrPort
+	for _, port := range []uint16{cluster.ControlPort, cluster.StorePort, cluster.PeerPort} {
+		all = append(all, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
+		for _, server := range endpoints {
+			all = append(all, netip.AddrPortFrom(server.Addr(), port))
+		}
+	}
+	return all
+}
+
 // EtcdAddrs returns the addresses of some endpoints.
 func EtcdAddrs(ctx context.Context, settings store.Settings) (addrs []netip.Addr) {
-	hosts, _ := settings.Hosts() // Opening the store checks them.
-	for _, hostPort := range hosts {
-		host, _, _ := net.SplitHostPort(hostPort)
-		addrs = append(addrs, lookUp(ctx, host)...)
+	for _, endpoint := range resolveEndpoints(ctx, settings) {
+		addrs = append(addrs, endpoint.Addr())
 	}
 	return addrs
+}
+
+func resolveEndpoints(ctx context.Context, settings store.Settings) (endpoints []netip.AddrPort) {
+	hosts, _ := settings.Hosts() // Opening the store checks them.
+	for _, hostPort := range hosts {
+		host, portText, _ := net.SplitHostPort(hostPort)
+		port, _ := strconv.ParseUint(portText, 10, 16)
+		for _, addr := range lookUp(ctx, host) {
+			endpoints = append(endpoints, netip.AddrPortFrom(addr, uint16(port)))
+		}
+	}
+	return endpoints
 }

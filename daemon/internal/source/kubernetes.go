@@ -117,6 +117,9 @@ func (k *Kubernetes) Ready() { k.registry.Ready() }
 // Warn implements Store.
 func (k *Kubernetes) Warn(id svc.ID, text string) { k.catalog.Warn(id, text) }
 
+// Listeners implements Store. The API server may well be behind a Service.
+func (*Kubernetes) Listeners(context.Context) []netip.AddrPort { return nil }
+
 // Addrs implements Store.
 func (k *Kubernetes) Addrs(ctx context.Context) []netip.Addr {
 	server, err := url.Parse(k.api.Server)

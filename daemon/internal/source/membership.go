@@ -21,13 +21,19 @@ type membership struct {
 	store                *store.Store
 	dir                  string
 	servers, certificate *health.Part
-	renewal              *loop.Loop
+	renewal, restores    *loop.Loop
 }
 
 func newMembership(env *loop.Env, s *store.Store, dir string) *membership {
 	m := &membership{log: env.Log, store: s, dir: dir}
 	m.servers, m.certificate = env.Health.Warning("servers"), env.Health.Warning("certificate")
 	m.renewal = env.New(loop.Options{Name: "certificate", Sync: m.renewIfDue})
+	m.restores = env.New(loop.Options{
+		Name:  "restores",
+		Part:  env.Health.Warning("servers"),
+		Sync:  func(context.Context) error { return server.In(dir).Trouble() },
+		Every: 2 * time.Second,
+	})
 	return m
 }
 

@@ -32,6 +32,8 @@ type Store interface {
 	Place() subnet.Place
 	// Addrs returns where the store is.
 	Addrs(context.Context) []netip.Addr
+	// Listeners returns the addresses and ports that no service may take. The unspecified address is any of the node's.
+	Listeners(context.Context) []netip.AddrPort
 	// Claim fails with a subnet.ErrUnreachable if the store did not answer.
 	Claim(context.Context, subnet.Config, subnet.Claim) (Holding, error)
 	// Fits reports whether the store could have given a node a subnet.

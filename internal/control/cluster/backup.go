@@ -2,6 +2,9 @@ package cluster
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -64,6 +67,23 @@ func (b Backup) Network() (subnet.Config, error) {
 		return subnet.Config{}, errors.New("its certificate authority is incomplete")
 	}
 	return subnet.ParseConfig(b.Values[unprefixed.Config()])
+}
+
+// Digest tells one backup from another.
+func (b Backup) Digest() string {
+	hash := sha256.New()
+	_ = json.NewEncoder(hash).Encode(Backup{Taken: b.Taken, Values: b.Values}) // Maps are written in order.
+	return hex.EncodeToString(hash.Sum(nil))
+}
+
+// Servers returns the addresses of the backup's servers.
+func (b Backup) Servers() (addrs []netip.Addr) {
+	for _, m := range b.Members() {
+		if m.Role == Server && m.Removed.IsZero() {
+			addrs = append(addrs, m.Address)
+		}
+	}
+	return addrs
 }
 
 // Counts returns how many nodes and services the backup holds.

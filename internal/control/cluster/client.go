@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"twill/internal/control/pki"
+	"twill/internal/control/store"
 	"twill/subnet"
 )
 
@@ -41,19 +42,20 @@ type client struct {
 	servers   []netip.Addr
 	authority pki.Pin
 	own       []tls.Certificate
+	nat       store.NAT
 }
 
 func (c *Credential) client() client {
-	return client{c.Servers, pki.PinOf(c.Authority.PublicKey), []tls.Certificate{*c.TLS()}}
+	return client{c.Servers, pki.PinOf(c.Authority.PublicKey), []tls.Certificate{*c.TLS()}, c.nat}
 }
 
-// Join asks the token's servers to enrol a member.
-func Join(ctx context.Context, t Token, m Member, key crypto.Signer) (Enrolment, error) {
+// Join asks the token's servers to enrol a member. One of them may be this machine, behind NAT.
+func Join(ctx context.Context, t Token, m Member, key crypto.Signer, nat store.NAT) (Enrolment, error) {
 	request, err := x509.CreateCertificateRequest(rand.Reader, new(x509.CertificateRequest), key)
 	if err != nil {
 		return Enrolment{}, err
 	}
-	return call[Enrolment](ctx, client{servers: t.Servers, authority: t.Authority}, PathJoin,
+	return call[Enrolment](ctx, client{servers: t.Servers, authority: t.Authority, nat: nat}, PathJoin,
 		JoinRequest{TokenID: t.ID, Secret: t.Secret, ID: m.ID, Name: m.Name, Role: m.Role, Address: m.Address, Request: request})
 }
 
@@ -76,7 +78,7 @@ func call[Answer, Request any](ctx context.Context, c client, path string, reque
 			if err == nil {
 				err = json.Unmarshal(text, &answer)
 			}
-			if err == nil || errors.As(err, new(*Refusal)) {
+			if err == nil || IsRefusal(err) {
 				return answer, err
 			}
 			errs = append(errs, fmt.Errorf("server %s: %w", server, err))
@@ -99,14 +101,15 @@ func (c client) post(ctx context.Context, server netip.Addr, path string, body [
 		InsecureSkipVerify: true,
 		VerifyConnection:   func(s tls.ConnectionState) error { return verifyServer(s.PeerCertificates, c.authority, server) },
 	}}
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, URL(server, ControlPort)+path, bytes.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, URL(c.nat.Inside(server), ControlPort)+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
 	transport := &http.Transport{DialTLSContext: dialer.DialContext, DisableKeepAlives: true, ResponseHeaderTimeout: busyPatience / 2}
 	response, err := transport.RoundTrip(request)
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" {
-		return nil, fmt.Errorf("%w; check that it runs, and that its TCP port %d is open to this machine", op.Err, ControlPort)
+		return nil, fmt.Errorf("%w; check that it runs, and that its TCP port %d is open to this machine. "+
+			"A server behind NAT must be set up with --public-ip", op.Err, ControlPort)
 	} else if err != nil {
 		return nil, err
 	}
@@ -131,7 +134,10 @@ func verifyServer(chain []*x509.Certificate, authority pki.Pin, server netip.Add
 	if len(chain) < 2 || pki.PinOf(root.PublicKey) != authority {
 		return ErrWrongAuthority
 	}
-	if _, err := chain[0].Verify(x509.VerifyOptions{Roots: pki.Pool(root), DNSName: server.String()}); err != nil {
+	_, err := chain[0].Verify(x509.VerifyOptions{Roots: pki.Pool(root), DNSName: server.String()})
+	if errors.As(err, new(x509.HostnameError)) {
+		return fmt.Errorf("it knows itself as %s, so it is behind NAT; set it up again with --public-ip %s", chain[0].Subject.CommonName, server)
+	} else if err != nil {
 		return fmt.Errorf("%w; check both machines' clocks", err)
 	}
 	return nil

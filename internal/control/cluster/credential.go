@@ -36,6 +36,7 @@ type Credential struct {
 	Servers   []netip.Addr
 
 	stateDir string
+	nat      store.NAT
 }
 
 func credentialPath(stateDir, file string) string {
@@ -79,10 +80,11 @@ func LoadCredential(stateDir string) (*Credential, error) {
 		return nil, fmt.Errorf("%w; only root may use this machine's credential", err)
 	}
 	c := &Credential{Servers: list.Servers, stateDir: stateDir}
-	errs := [4]error{err}
+	errs := [5]error{err}
 	c.Key, errs[1] = readFile(credentialPath(stateDir, keyFile), pki.DecodeKey)
 	c.Cert, errs[2] = readFile(credentialPath(stateDir, certFile), pki.DecodeCert)
 	c.Authority, errs[3] = readFile(credentialPath(stateDir, authorityFile), pki.DecodeCert)
+	c.nat, errs[4] = loadNAT(stateDir)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, fmt.Errorf("%w; run `twill join` again with a new token", err)
 	}
@@ -121,7 +123,7 @@ func (c *Credential) Member() Member { return MemberOf(c.Cert.Subject) }
 // Store returns how the member reaches the store.
 func (c *Credential) Store() store.Settings {
 	s := store.DefaultSettings()
-	s.Endpoints, s.Own = StoreURLs(c.Servers), true
+	s.Endpoints, s.Own, s.NAT = StoreURLs(c.Servers), true, c.nat
 	s.CAFile, s.CertFile, s.KeyFile = credentialPath(c.stateDir, authorityFile), credentialPath(c.stateDir, certFile), credentialPath(c.stateDir, keyFile)
 	return s
 }

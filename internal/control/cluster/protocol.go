@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"crypto/x509"
 	"errors"
 	"net/netip"
@@ -19,6 +20,8 @@ const (
 	PathRenew = "/v1/renew"
 	// PathRemove takes a Removal.
 	PathRemove = "/v1/remove"
+	// PathFence takes a Fence.
+	PathFence = "/v1/fence"
 )
 
 // A JoinRequest asks for a place in the roster.
@@ -67,11 +70,18 @@ type Secrets struct {
 type Seat struct {
 	Secrets
 	// ID tells one seat from another that the machine had before.
-	ID      string     `json:"id"`
+	ID string `json:"id"`
+	// Address is where the others reach the server. Behind NAT it listens at Private instead.
 	Address netip.Addr `json:"address"`
+	Private netip.Addr `json:"private,omitzero"`
+	// Restored is set for a first server whose store came from a backup.
+	Restored *Restoration `json:"restored,omitempty"`
 	// Peers is the other servers when the seat was given. The first server has none.
 	Peers []netip.Addr `json:"peers,omitempty"`
 }
+
+// ListenAddr returns the server's own address.
+func (s Seat) ListenAddr() netip.Addr { return cmp.Or(s.Private, s.Address) }
 
 // A Removal takes a member out of the cluster, and frees its subnet.
 type Removal struct {
@@ -84,3 +94,6 @@ type Refusal struct {
 }
 
 func (r *Refusal) Error() string { return r.Reason }
+
+// IsRefusal reports whether an error is a server's own answer.
+func IsRefusal(err error) bool { return errors.As(err, new(*Refusal)) }

@@ -2,6 +2,7 @@
 package etcdserver
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/url"
@@ -20,6 +21,8 @@ type Config struct {
 	TLS transport.TLSInfo
 	// Volatile skips fsync, for a store that is thrown away.
 	Volatile bool
+	// TokenSeconds, if set, is how long a user's token lasts while it is not used.
+	TokenSeconds uint
 }
 
 // A Server is a running member.
@@ -33,6 +36,7 @@ func Start(ctx context.Context, c Config) (*Server, error) {
 	config.ListenClientUrls, config.AdvertiseClientUrls, config.ClientTLSInfo = c.Listen, c.Listen, c.TLS
 	config.ListenPeerUrls = nil // A lone member has no peer to hear from.
 	config.EnableGRPCGateway = false
+	config.AuthTokenTTL = cmp.Or(c.TokenSeconds, config.AuthTokenTTL)
 	// Nor has it anyone to lose an election to, so it need not wait long before it holds one.
 	config.TickMs, config.ElectionMs = 20, 200
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())

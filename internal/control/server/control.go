@@ -80,6 +80,7 @@ func (s *server) controlHandler() http.Handler {
 		}
 		return struct{}{}, s.remove(r.Context(), removal.ID)
 	}))
+	mux.HandleFunc("POST "+cluster.PathFence, handle(s.takeFence))
 	return mux
 }
 

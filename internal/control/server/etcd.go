@@ -28,13 +28,13 @@ const (
 
 // startEtcd runs the member with only its peer port open. Clients come through the gate.
 func startEtcd(c Config, seat cluster.Seat) (*embed.Etcd, error) {
-	at := func(port uint16) []url.URL {
-		return []url.URL{{Scheme: "https", Host: netip.AddrPortFrom(seat.Address, port).String()}}
+	at := func(addr netip.Addr, port uint16) []url.URL {
+		return []url.URL{{Scheme: "https", Host: netip.AddrPortFrom(addr, port).String()}}
 	}
 	config := embed.NewConfig()
 	config.Name, config.Dir, config.QuotaBackendBytes = seat.Address.String(), c.Disk.data(seat), c.Quota
-	config.ListenPeerUrls, config.AdvertisePeerUrls = at(cluster.PeerPort), at(cluster.PeerPort)
-	config.ListenClientUrls, config.AdvertiseClientUrls, config.EnableGRPCGateway = nil, at(cluster.StorePort), false
+	config.ListenPeerUrls, config.AdvertisePeerUrls = at(seat.ListenAddr(), cluster.PeerPort), at(seat.Address, cluster.PeerPort)
+	config.ListenClientUrls, config.AdvertiseClientUrls, config.EnableGRPCGateway = nil, at(seat.Address, cluster.StorePort), false
 	config.PeerTLSInfo = transport.TLSInfo{
 		CertFile: c.Disk.of(seat, peerPairFile), KeyFile: c.Disk.of(seat, peerPairFile), TrustedCAFile: c.Disk.of(seat, peerAuthorityFile),
 		// A peer with several addresses may dial from any of them.
@@ -55,7 +55,7 @@ func startEtcd(c Config, seat cluster.Seat) (*embed.Etcd, error) {
 
 	etcd, err := embed.StartEtcd(config)
 	if errors.Is(err, syscall.EADDRNOTAVAIL) {
-		return nil, fmt.Errorf("this server is known at %s, which the machine does not have; give it that address again", seat.Address)
+		return nil, fmt.Errorf("this server is known at %s, which the machine does not have; give it that address again", seat.ListenAddr())
 	} else if err != nil {
 		return nil, fmt.Errorf("start the store: %w", err)
 	}

@@ -63,6 +63,9 @@ func Run(ctx context.Context, c Config) error {
 	if s.seat, err = c.Disk.Seat(); err != nil {
 		return err
 	}
+	if err := c.Disk.Fenced(s.seat); err != nil {
+		return err
+	}
 	if err := s.renewCertificates(); err != nil {
 		return err
 	}
@@ -105,7 +108,7 @@ func (s *server) plant(ctx context.Context) error {
 func (s *server) serve(ctx context.Context) error {
 	var listeners [2]net.Listener
 	for i, port := range []uint16{cluster.StorePort, cluster.ControlPort} {
-		l, err := net.Listen("tcp", netip.AddrPortFrom(s.seat.Address, port).String())
+		l, err := net.Listen("tcp", netip.AddrPortFrom(s.seat.ListenAddr(), port).String())
 		if err != nil {
 			return err
 		}
@@ -116,6 +119,7 @@ func (s *server) serve(ctx context.Context) error {
 	g.Go(func() error { return newGate(s).serve(running, listeners[0]) })
 	g.Go(func() error { return s.serveControl(running, listeners[1]) })
 	g.Go(func() error { return s.keepUp(running) })
+	g.Go(func() error { return s.fenceFormerServers(running) })
 	g.Go(func() error {
 		if s.Started != nil {
 			s.Started()

@@ -117,7 +117,7 @@ func (f fixture) join(t *testing.T, name string, role cluster.Role) member {
 	self, key := cluster.Member{ID: must(identity.Ensure(dir, "")), Name: name, Role: role}, must(cluster.EnsureKey(dir))
 	var enrolment cluster.Enrolment
 	labtest.Eventually(t, func() (err error) {
-		enrolment, err = cluster.Join(t.Context(), token, self, key)
+		enrolment, err = cluster.Join(t.Context(), token, self, key, store.NAT{})
 		return err
 	})
 	credential := must(enrolment.Save(dir))
@@ -307,4 +307,30 @@ func TestFullStoreRecovers(t *testing.T) {
 	if size := f.etcd.Server.Backend().Size(); size > 4<<20 {
 		t.Errorf("the database still takes %d bytes", size)
 	}
+}
+
+func TestTheAlarmOfARemovedServerEnds(t *testing.T) {
+	t.Parallel()
+	f := start(t, 0)
+	admin := f.join(t, "admin", cluster.Admin)
+	const gone = 12345
+	_, err := f.etcd.Server.Alarm(t.Context(), &etcdserverpb.AlarmRequest{
+		Action: etcdserverpb.AlarmRequest_ACTIVATE, MemberID: gone, Alarm: etcdserverpb.AlarmType_NOSPACE,
+	})
+	labtest.Check(t, err)
+	labtest.Eventually(t, func() error { return admin.Write(t.Context(), clientv3.OpPut(admin.Keys.Allocation(), "x")) })
+}
+
+func TestOnlyARestoreOfItsOwnStoreFencesAServer(t *testing.T) {
+	t.Parallel()
+	f := start(t, 0)
+	admin, own := f.join(t, "admin", cluster.Admin), pki.PinOf(f.seat.PeerAuthority.Cert.PublicKey)
+	request := httptest.NewRequest(http.MethodPost, cluster.PathFence, nil)
+	request.TLS = &tls.ConnectionState{PeerCertificates: []*x509.Certificate{admin.Cert}}
+	labtest.Refused(t, second(f.takeFence(request, cluster.Fence{Stores: []pki.Pin{own}})), "only a restored server")
+	other := cluster.Fence{Stores: []pki.Pin{pki.PinOf(admin.Cert.PublicKey)}, By: f.seat.Address}
+	labtest.Check(t, errors.Join(cluster.SendFence(t.Context(), f.seat.Authority, f.seat.Address, other), f.Disk.Trouble()))
+
+	_ = cluster.SendFence(t.Context(), f.seat.Authority, f.seat.Address, cluster.Fence{Stores: []pki.Pin{own}, By: f.seat.Address})
+	labtest.Refused(t, f.Disk.Trouble(), "replaced by a restore")
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/client/pkg/v3/types"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	etcderrors "go.etcd.io/etcd/server/v3/etcdserver/errors"
 )
@@ -39,6 +40,9 @@ func (s *server) keepUp(ctx context.Context) error {
 			return ErrRemoved
 		case <-ticker.C:
 		}
+		if err := s.Disk.Fenced(s.seat); err != nil {
+			return err
+		}
 		round, cancel := context.WithTimeout(ctx, upkeepTimeout)
 		err := errors.Join(s.renewCertificates(), s.reclaimSpace(round))
 		if s.etcd.Server.Leader() == s.etcd.Server.MemberID() {
@@ -67,7 +71,19 @@ func (s *server) lead(ctx context.Context) error {
 			return err
 		}
 	}
-	return s.roster.SetServers(ctx, s.voters())
+	return errors.Join(s.roster.SetServers(ctx, s.voters()), s.disarmLeftAlarms(ctx))
+}
+
+// disarmLeftAlarms ends those of servers that have been removed. Any one alarm keeps the whole store from being written.
+func (s *server) disarmLeftAlarms(ctx context.Context) (err error) {
+	client, _ := s.roster.Client() // One within the process is always there.
+	for _, a := range s.etcd.Server.Alarms() {
+		if s.etcd.Server.Cluster().Member(types.ID(a.MemberID)) == nil {
+			_, failure := client.AlarmDisarm(ctx, &clientv3.AlarmMember{MemberID: a.MemberID, Alarm: a.Alarm})
+			err = errors.Join(err, failure)
+		}
+	}
+	return err
 }
 
 func (s *server) voters() (addrs []netip.Addr) {

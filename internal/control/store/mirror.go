@@ -89,6 +89,9 @@ func (s *Store) Watch(ctx context.Context, span Span, after int64, apply func(Ch
 	if err != nil {
 		return err
 	}
+	// The watches of one stream share the token that it was opened with, which may have expired since.
+	watcher := clientv3.NewWatcher(client)
+	defer watcher.Close()
 	g, ctx := errgroup.WithContext(ctx)
 	g.Go(func() error {
 		if client.ActiveConnection().WaitForStateChange(ctx, connectivity.Ready) {
@@ -97,7 +100,7 @@ func (s *Store) Watch(ctx context.Context, span Span, after int64, apply func(Ch
 		return ctx.Err()
 	})
 	g.Go(func() error {
-		for response := range client.Watch(clientv3.WithRequireLeader(ctx), span.From, clientv3.WithRange(span.To), clientv3.WithRev(after+1)) {
+		for response := range watcher.Watch(clientv3.WithRequireLeader(ctx), span.From, clientv3.WithRange(span.To), clientv3.WithRev(after+1)) {
 			if err := response.Err(); err != nil {
 				return s.Explain(err)
 			}

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/url"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -53,6 +54,7 @@ type Settings struct {
 	Password  string   `json:"password,omitempty"`
 	// Own says that the endpoints are twill's own servers.
 	Own bool `json:"own,omitempty"`
+	NAT NAT  `json:"nat,omitzero"`
 }
 
 // DefaultSettings returns flannel's defaults.
@@ -136,14 +138,18 @@ func Open(s Settings) (*Store, error) {
 	}
 	redial := backoff.DefaultConfig
 	redial.BaseDelay, redial.MaxDelay = longestRedial/10, longestRedial
+	options := []grpc.DialOption{
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: keepAlive / 2}),
+		grpc.WithChainUnaryInterceptor(failFast),
+	}
+	if s.NAT != (NAT{}) {
+		options = append(options, grpc.WithContextDialer(s.NAT.dial))
+	}
 	return &Store{Keys: Keys(strings.TrimRight(s.Prefix, "/")), Own: s.Own, config: clientv3.Config{
 		Endpoints: s.Endpoints, TLS: tlsConfig, Username: s.Username, Password: s.Password,
 		DialKeepAliveTime: keepAlive, DialKeepAliveTimeout: keepAlive / 2,
-		Logger: zap.NewNop(),
-		DialOptions: []grpc.DialOption{
-			grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: keepAlive / 2}),
-			grpc.WithChainUnaryInterceptor(failFast),
-		},
+		Logger:      zap.NewNop(),
+		DialOptions: options,
 	}}, nil
 }
 
@@ -168,6 +174,9 @@ func (s *Store) SetEndpoints(endpoints []string) {
 	}
 }
 
+// ownPort is the part of a network error that differs at each try, and would make one fault seem many.
+var ownPort = regexp.MustCompile(`tcp \S+->`)
+
 // failFast makes a request to a store that cannot be reached end at once, with the real cause.
 // etcd's client would wait out the deadline and then report only that.
 func failFast(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
@@ -177,7 +186,7 @@ func failFast(ctx context.Context, method string, req, reply any, cc *grpc.Clien
 	// The client retries this code a hundred times unless it is etcd's own.
 	if s := status.Convert(err); s.Code() == codes.Unavailable && !strings.HasPrefix(s.Message(), "etcdserver:") ||
 		s.Code() == codes.DeadlineExceeded {
-		return errors.New(s.Message())
+		return errors.New(ownPort.ReplaceAllString(s.Message(), "tcp "))
 	}
 	return err
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
@@ -179,5 +180,33 @@ func TestBadSettings(t *testing.T) {
 		if labtest.Refused(t, err, want); strings.Contains(err.Error(), "secret") {
 			t.Errorf("the error holds the password: %v", err)
 		}
+	}
+}
+
+func TestAWatchThatBeginsAfterTheFirstTokenHasExpired(t *testing.T) {
+	t.Parallel()
+	e := etcdtest.Start(t, "{}")
+	e.Config.TokenSeconds = 1
+	e.Restart(t)
+	awaitStore(t, e)
+	client, err := e.Client()
+	labtest.Check(t, err)
+	_, added := client.UserAdd(t.Context(), "root", "sesame")
+	_, granted := client.UserGrantRole(t.Context(), "root", "root")
+	_, enabled := client.AuthEnable(t.Context())
+	labtest.Check(t, errors.Join(added, granted, enabled))
+	settings := e.Settings
+	settings.Username, settings.Password = "root", "sesame"
+	daemons := etcdtest.Open(t, settings)
+	mirror(t, e, daemons)
+	time.Sleep(3 * time.Second)
+
+	e.Store = etcdtest.Open(t, settings)
+	before := e.Put(t, "/test/late", "1") - 1
+	_, _, err = daemons.List(t.Context(), store.Key("/test/late"))
+	labtest.Check(t, err)
+	heard := errors.New("heard")
+	if err := daemons.Watch(labtest.Context(t), store.Key("/test/late"), before, func(store.Change) error { return heard }); !errors.Is(err, heard) {
+		t.Errorf("the watch ended with: %v", err)
 	}
 }

@@ -9,13 +9,8 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
 	"twill/backend"
-	"twill/internal/ipmath"
 	"twill/internal/linux/kernel"
-	"twill/internal/node/layout"
 	"twill/internal/node/statefile"
 	"twill/subnet"
 )
@@ -38,64 +33,10 @@ func Has(addrs []netip.Addr) (bool, error) {
 	return all.with(addrs...) != nil, err
 }
 
-// A candidate is an address of the node that tunnel packets could leave from.
-type candidate struct {
-	link   *netlink.LinkAttrs
-	prefix netip.Prefix
-	// dynamic says that the address will expire.
-	dynamic bool
-}
-
-type candidates []candidate
-
-// listCandidates returns the usable addresses outside the overlay, those that last first.
-func listCandidates() (candidates, error) {
-	addrs, err := kernel.NodeAddresses()
-	if err != nil {
-		return nil, err
-	}
-	var lasting, dynamic candidates
-	for _, a := range addrs {
-		const unusable = unix.IFA_F_DEPRECATED | unix.IFA_F_TENTATIVE | unix.IFA_F_DADFAILED
-		switch {
-		case a.Flags&unusable != 0 || a.Link.Name == layout.KubeIPVS || layout.IsOverlay(a.Link.Name):
-		case a.Flags&unix.IFA_F_PERMANENT != 0:
-			lasting = append(lasting, candidate{link: a.Link, prefix: a.Prefix})
-		default:
-			dynamic = append(dynamic, candidate{link: a.Link, prefix: a.Prefix, dynamic: true})
-		}
-	}
-	return append(lasting, dynamic...), nil
-}
-
-func (all candidates) first(test func(candidate) bool) *candidate {
-	if i := slices.IndexFunc(all, test); i >= 0 {
-		return &all[i]
-	}
-	return nil
-}
-
-func (all candidates) with(addrs ...netip.Addr) *candidate {
-	return all.first(func(c candidate) bool { return slices.Contains(addrs, c.prefix.Addr()) })
-}
-
-// toward returns the address that the node's packets to dst leave from.
-func (all candidates) toward(dst netip.Addr) *candidate {
-	routes, _ := netlink.RouteGet(dst.AsSlice()) // Without a route, there is none.
-	if len(routes) == 0 {
-		return nil
-	}
-	// The kernel prefers a temporary IPv6 address, which a node must not be known by.
-	source := all.with(kernel.Addr(routes[0].Src))
-	if source != nil && source.dynamic {
-		return all.first(func(c candidate) bool { return c.link.Index == source.link.Index && c.prefix.Addr().Is4() == dst.Is4() })
-	}
-	return source
-}
-
-// Choose chooses the uplink of each family. One interface serves both, unless a public address
+// Choose is the one place where the node's address and MTU are decided. It returns the uplink of each family.
+// One interface serves both, unless a public address
 // says otherwise. Of the groups of preferred addresses, the first that the node has counts.
-func (c Settings) Choose(network subnet.Config, preferred [][]netip.Addr, store func() []netip.Addr) (backend.Underlay, error) {
+func (c Settings) Choose(network subnet.Config, preferred [][]netip.Addr, store []netip.Addr) (backend.Underlay, error) {
 	all, err := listCandidates()
 	if err != nil {
 		return nil, err
@@ -123,12 +64,18 @@ func (c Settings) Choose(network subnet.Config, preferred [][]netip.Addr, store 
 		if chosen.exact {
 			pinned = own.with(chosen.prefix.Addr())
 		}
-		a := cmp.Or(pinned, own.with(public), own.with(had...), own.with(chosen.prefix.Addr()), own.first(func(candidate) bool { return true }), all.with(public))
+		a := cmp.Or(pinned, own.with(public), own.with(had...), all.towardAmong(store, own), own.with(chosen.prefix.Addr()),
+			own.first(func(candidate) bool { return true }), all.with(public))
 		if a == nil {
 			return nil, fmt.Errorf("the network has %s, but the uplink %s has no such address; give it one, or choose another with --iface", r.Family(), chosen.link.Name)
 		}
+		link, mtu := a.egress(store)
 		underlay[r.Family()] = backend.Uplink{
-			Name: a.link.Name, Index: a.link.Index, MTU: a.link.MTU, Addr: a.prefix.Addr(), PublicIP: cmp.Or(public, a.prefix.Addr()),
+			Name:     link.Name,
+			Index:    link.Index,
+			MTU:      mtu,
+			Addr:     a.prefix.Addr(),
+			PublicIP: cmp.Or(public, a.prefix.Addr()),
 		}
 	}
 	return underlay, nil
@@ -140,7 +87,7 @@ type choice struct {
 	exact bool
 }
 
-func (c Settings) chooseUplink(all candidates, r subnet.Range, had []netip.Addr, store func() []netip.Addr) (choice, error) {
+func (c Settings) chooseUplink(all candidates, r subnet.Range, had []netip.Addr, store []netip.Addr) (choice, error) {
 	if len(c.Interfaces)+len(c.Patterns) > 0 || c.CanReach.IsValid() {
 		return c.namedUplink(all)
 	}
@@ -151,19 +98,21 @@ func (c Settings) chooseUplink(all candidates, r subnet.Range, had []netip.Addr,
 	// Peers know a node that ran flannel by its default route's address. For any other, the way to
 	// the store is the better guess: virtual machines often share the address of a NAT interface.
 	if len(had) > 0 || !statefile.Exists(c.SubnetFile) {
-		for _, addr := range store() {
-			if a := all.toward(addr); a != nil {
+		for _, addr := range store {
+			if a := all.toward(addr); a != nil && a.prefix.Addr() == addr {
+				// The store is on this machine, perhaps at a floating address. It still names the link.
+				return choice{candidate: all.first(func(other candidate) bool {
+					return other.link.Index == a.link.Index && other.prefix.Addr().Is4() == addr.Is4()
+				})}, nil
+			} else if a != nil {
 				return choice{candidate: a}, nil
 			}
 		}
 	}
-	routes, _ := kernel.Dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
-	for _, route := range routes {
-		for _, hop := range append(route.MultiPath, &netlink.NexthopInfo{LinkIndex: route.LinkIndex}) {
-			a := all.first(func(a candidate) bool { return a.link.Index == hop.LinkIndex })
-			if a != nil && kernel.Prefix(route.Dst) == ipmath.Default(r.Network.Addr()) {
-				return choice{candidate: a}, nil
-			}
+	for _, route := range defaultRoutes(r.Network.Addr()) {
+		onLink := func(a candidate) bool { return a.link.Index == firstLink(route) }
+		if a := cmp.Or(all.with(kernel.Addr(route.Src)), all.first(onLink)); a != nil {
+			return choice{candidate: a}, nil
 		}
 	}
 	// A network that is closed to the world has no default route.

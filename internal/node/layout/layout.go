@@ -50,6 +50,9 @@ func (p Paths) ResolvConf() string { return filepath.Join(p.RunDir, "resolv.conf
 // Setup returns the path of the daemon's settings in this boot. A reboot empties that folder, as it does the kernel.
 func (p Paths) Setup() string { return filepath.Join(p.RunDir, "setup.json") }
 
+// ReadyMark returns the path of an empty file that says that the node has been ready in this boot.
+func (p Paths) ReadyMark() string { return filepath.Join(p.RunDir, "ready") }
+
 // SavedServices returns the path of the last known services.
 func (p Paths) SavedServices() string { return filepath.Join(p.StateDir, "services.json") }
 

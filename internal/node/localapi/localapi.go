@@ -31,7 +31,9 @@ type Network struct {
 	Subnets []netip.Prefix `json:"subnets"`
 	// Networks are the whole cluster's.
 	Networks []netip.Prefix `json:"networks"`
-	MTU      int            `json:"mtu"`
+	// ServiceNetworks hold the cluster IPs. A family may have none, or several.
+	ServiceNetworks []netip.Prefix `json:"serviceNetworks,omitempty"`
+	MTU             int            `json:"mtu"`
 	// MaxSegments, if set, is how many packets a pod should hand to its link as one.
 	MaxSegments int `json:"maxSegments,omitempty"`
 	// DNS is missing where the node serves no names.

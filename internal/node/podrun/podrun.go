@@ -24,9 +24,6 @@ import (
 	"twill/internal/node/statefile"
 )
 
-// idPrefix starts the container id of each pod.
-const idPrefix = "twill-"
-
 // Spec is what a pod asks for. All of it is optional.
 type Spec struct {
 	Name      string
@@ -93,7 +90,7 @@ func loadList(paths layout.Paths, labels map[string]string) (*libcni.NetworkConf
 
 func (s Spec) runtimeConf(namespace string) *libcni.RuntimeConf {
 	return &libcni.RuntimeConf{
-		ContainerID: idPrefix + strings.ToLower(rand.Text()), NetNS: namespace, IfName: "eth0",
+		ContainerID: pods.TwillIDPrefix + strings.ToLower(rand.Text()), NetNS: namespace, IfName: "eth0",
 		Args:           [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_NAME", s.Name}},
 		CapabilityArgs: map[string]any{"ips": s.Addrs, "portMappings": pods.Mappings(s.HostPorts)},
 	}
@@ -113,7 +110,7 @@ func Forget(paths layout.Paths) error {
 	entries, _ := os.ReadDir(dir) // There is none before the first pod.
 	var errs []error
 	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), layout.CNINetwork+"-"+idPrefix) {
+		if strings.HasPrefix(entry.Name(), layout.CNINetwork+"-"+pods.TwillIDPrefix) {
 			errs = append(errs, statefile.Remove(filepath.Join(dir, entry.Name())))
 		}
 	}

@@ -141,27 +141,32 @@ func (b *Book) reclaimUnrecorded() error {
 	return errors.Join(errs...)
 }
 
-// Keep removes every attachment but the valid ones, and goes on past errors.
-func (b *Book) Keep(valid []Attachment) error {
+// Keep removes the running pods that are neither valid nor spared, frees the addresses that no running or valid pod
+// has, and goes on past errors.
+func (b *Book) Keep(valid []Attachment, spared func(Record) bool) error {
 	errs := []error{b.Reclaim()}
 	records, err := Running(b.paths)
 	errs = append(errs, err)
 	for _, r := range records {
-		if !slices.Contains(valid, r.Attachment) {
+		if !slices.Contains(valid, r.Attachment) && !spared(r) {
 			errs = append(errs, b.Remove(r.Attachment))
 		}
+	}
+	alive, _, err := survey(b.paths)
+	if err != nil {
+		return errors.Join(append(errs, err)...)
 	}
 	holders, err := b.holders()
 	errs = append(errs, err)
 	for addr, holder := range holders {
-		if !slices.ContainsFunc(valid, func(a Attachment) bool {
-			// host-local's oldest files name no interface.
-			return a == holder || holder == Attachment{ContainerID: a.ContainerID}
-		}) {
-			errs = append(errs, os.Remove(b.addressFile(addr)))
-			if holder.ContainerID != "" {
-				errs = append(errs, statefile.Remove(FlannelFile(b.paths, holder.ContainerID)))
-			}
+		// host-local's oldest files name no interface.
+		isValid := func(a Attachment) bool { return a == holder || holder == Attachment{ContainerID: a.ContainerID} }
+		if slices.Contains(alive, holder.Veth()) || slices.ContainsFunc(valid, isValid) || spared(Record{Attachment: holder}) {
+			continue
+		}
+		errs = append(errs, os.Remove(b.addressFile(addr)))
+		if holder.ContainerID != "" {
+			errs = append(errs, statefile.Remove(FlannelFile(b.paths, holder.ContainerID)))
 		}
 	}
 	return errors.Join(errs...)
@@ -201,7 +206,7 @@ func Erase(p layout.Paths) error {
 		return err
 	}
 	defer b.Close()
-	if err := b.Keep(nil); err != nil {
+	if err := b.Keep(nil, func(Record) bool { return false }); err != nil {
 		return err
 	}
 	_ = os.Remove(filepath.Dir(FlannelFile(p, "any"))) // Unless flannel's plugin has files there.

@@ -40,6 +40,9 @@ type Record struct {
 	Attachment
 	Addrs []netip.Addr `json:"addresses"`
 	Netns string       `json:"netns"`
+	// Network and Runtime say whose GC may remove the pod. A record of the first release has neither.
+	Network string  `json:"network,omitempty"`
+	Runtime Runtime `json:"runtime,omitempty"`
 	// Name and Labels come from the runtime, if it gives any.
 	Name      string            `json:"name,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`

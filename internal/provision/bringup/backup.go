@@ -3,8 +3,12 @@ package bringup
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"twill/internal/control/cluster"
 	"twill/internal/control/pki"
@@ -50,22 +54,99 @@ func (n *Node) RestoreEtcd(ctx context.Context, backup cluster.Backup, force boo
 	return backup.Restore(ctx, s)
 }
 
-// Restore makes the machine the only server of a backup's cluster. ready hears whether the server is at
-// an address that no server of the backup had. The backup must have its secrets.
-func (n *Node) Restore(ctx context.Context, backup cluster.Backup, force bool, ready func(s localapi.Status, moved bool)) error {
+// RestoreOptions says what a restore may replace.
+type RestoreOptions struct {
+	// Force replaces a cluster that is there, and Again one in the foreground that came from this very backup.
+	Force, Again bool
+}
+
+// A Restored says how a restore has ended.
+type Restored struct {
+	Status localapi.Status
+	// Earlier says that the machine only started, with the store that an earlier restore of the backup has made.
+	Earlier bool
+	// Moved says that the server is at an address that no server of the backup had.
+	Moved bool
+}
+
+// Restore makes the machine the only server of a backup's cluster. The backup must have its secrets.
+func (n *Node) Restore(ctx context.Context, backup cluster.Backup, o RestoreOptions, ready func(Restored)) error {
 	machine, err := n.machine()
 	if err != nil {
 		return err
 	}
-	if _, err := machine.Joined(cluster.Token{Authority: pki.PinOf(backup.Secrets.Authority.Cert.PublicKey)}); err != nil {
+	credential, err := machine.Joined(cluster.Token{Authority: pki.PinOf(backup.Secrets.Authority.Cert.PublicKey)})
+	if err != nil {
 		return errors.New("this machine belongs to another cluster than the backup's; run `twill reset` first")
 	}
+	restoration := cluster.Restoration{Backup: backup.Digest(), At: time.Now().UTC(), Servers: backup.Servers()}
+	if peers := backup.Secrets.PeerAuthority.Cert; peers != nil {
+		restoration.Stores = append(restoration.Stores, pki.PinOf(peers.PublicKey))
+	}
 	if seat, err := n.disk().Seat(); err == nil {
-		if !force {
+		// A command in the foreground is run again at each boot.
+		if n.Foreground && !o.Again && credential != nil && cameFrom(seat, backup, credential) {
+			return n.start(ctx, false, func(status localapi.Status) error {
+				ready(Restored{Status: status, Earlier: true})
+				return nil
+			})
+		}
+		if !o.Force {
 			return errors.New("this machine is a server; --force replaces its store with the backup, and ends its ties to the other servers")
 		}
-		machine.Address = seat.Address
+		machine.Address, machine.Private = seat.Address, seat.Private
+		restoration.Stores = append(restoration.Stores, pki.PinOf(seat.PeerAuthority.Cert.PublicKey))
+		if credential != nil {
+			restoration.Servers = append(restoration.Servers, credential.Servers...)
+		}
 	}
+	slices.SortFunc(restoration.Servers, netip.Addr.Compare)
+	restoration.Servers = slices.DeleteFunc(slices.Compact(restoration.Servers), func(a netip.Addr) bool { return a == machine.Address })
+	if !o.Force {
+		if err := checkLost(ctx, backup.Secrets.Authority, restoration.Servers); err != nil {
+			return err
+		}
+	}
+	if err := n.makeRoom(ctx); err != nil {
+		return err
+	}
+	moved := !slices.Contains(backup.Servers(), machine.Address)
+	if err := machine.Found(backup, 0, &restoration); err != nil {
+		return err
+	}
+	return n.start(ctx, true, func(status localapi.Status) error {
+		ready(Restored{Status: status, Moved: moved})
+		return nil
+	})
+}
+
+// cameFrom reports whether a server's store was restored from a backup.
+func cameFrom(seat cluster.Seat, backup cluster.Backup, credential *cluster.Credential) bool {
+	if seat.Restored != nil {
+		return seat.Restored.Backup == backup.Digest()
+	}
+	// The first release left no note, but each restore makes a first server with a new peer authority.
+	isFirstServer := len(seat.Peers) == 0 && credential.Member().Role == cluster.Server
+	return isFirstServer && !seat.PeerAuthority.Cert.Equal(backup.Secrets.PeerAuthority.Cert)
+}
+
+// checkLost keeps a trial of a backup from stopping the cluster that it was taken of.
+func checkLost(ctx context.Context, authority pki.Pair, servers []netip.Addr) error {
+	g, ctx := errgroup.WithContext(ctx)
+	for _, addr := range servers {
+		g.Go(func() error {
+			if cluster.Answers(ctx, authority, addr) {
+				return fmt.Errorf("the backup's server at %s is running, and a restore would stop it for good; "+
+					"try a backup where that cannot be reached, or pass --force", addr)
+			}
+			return nil
+		})
+	}
+	return g.Wait()
+}
+
+// makeRoom stops the machine's server.
+func (n *Node) makeRoom(ctx context.Context) error {
 	if n.runsInForeground(ctx) {
 		return errors.New("twill is running on this machine; stop it first")
 	}
@@ -75,14 +156,5 @@ func (n *Node) Restore(ctx context.Context, backup cluster.Backup, force bool, r
 	if n.disk().Running() {
 		return server.ErrRunning
 	}
-	known := slices.ContainsFunc(backup.Members(), func(m cluster.Member) bool {
-		return m.Address == machine.Address && m.Removed.IsZero()
-	})
-	if err := machine.Found(backup, 0); err != nil {
-		return err
-	}
-	return n.start(ctx, true, func(status localapi.Status) error {
-		ready(status, !known)
-		return nil
-	})
+	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
 	"time"
 
@@ -13,10 +12,10 @@ import (
 
 	"twill/daemon"
 	"twill/internal/control/server"
+	"twill/internal/linux/uplink"
 	"twill/internal/node/layout"
 	"twill/internal/node/localapi"
 	"twill/internal/provision/setup"
-	"twill/internal/reconcile/wake"
 	"twill/subnet"
 )
 
@@ -77,8 +76,19 @@ func (n *Node) disk() server.Disk { return server.In(n.Paths.StateDir) }
 
 // machine chooses a server's address as the daemon chooses its uplink, toward other servers if there are any.
 func (n *Node) machine(toward ...netip.Addr) (setup.Machine, error) {
-	addr, err := n.Address(toward...)
-	return setup.Machine{StateDir: n.Paths.StateDir, Name: n.NodeName, Address: addr}, err
+	m := setup.Machine{StateDir: n.Paths.StateDir, Name: n.NodeName}
+	var err error
+	if m.Address, err = n.Address(toward...); err != nil {
+		return m, err
+	}
+	if own, err := uplink.Has([]netip.Addr{m.Address}); own || err != nil {
+		return m, err
+	}
+	// The public address is that of a NAT, and the uplink has the one to listen at.
+	inside := n.Config
+	inside.PublicIP, inside.PublicIPv6 = netip.Addr{}, netip.Addr{}
+	m.Private, err = inside.Address(append(toward, m.Address)...)
+	return m, err
 }
 
 func (n *Node) status(ctx context.Context) (localapi.Status, error) {
@@ -110,15 +120,13 @@ func (n *Node) start(ctx context.Context, afresh bool, ready func(localapi.Statu
 	if err != nil {
 		return err
 	}
-	_, err = n.disk().Seat()
-	seated := err == nil
 	if n.Foreground {
 		if n.runsInForeground(ctx) {
 			return n.awaitReady(ctx, ready)
 		}
-		return n.runHere(ctx, seated, ready)
+		return n.runHere(ctx, ready)
 	}
-	if seated {
+	if _, err := n.disk().Seat(); err == nil {
 		if err := setup.ServerUnit.Start(afresh); err != nil {
 			return err
 		}
@@ -135,21 +143,15 @@ func (n *Node) start(ctx context.Context, afresh bool, ready func(localapi.Statu
 	return n.awaitReady(ctx, ready)
 }
 
-func (n *Node) runHere(ctx context.Context, seated bool, ready func(localapi.Status) error) error {
+func (n *Node) runHere(ctx context.Context, ready func(localapi.Status) error) error {
 	d, err := daemon.New(n.Config)
 	if err != nil {
 		return err
 	}
 	g, ctx := errgroup.WithContext(ctx)
-	if seated {
-		started := wake.New()
-		g.Go(func() error { return runServer(ctx, n.disk(), n.Log, started.Raise) })
-		// The daemon does without a server, but would report it as missing.
-		select {
-		case <-started:
-		case <-ctx.Done():
-		case <-time.After(3 * time.Second):
-		}
+	if seat, err := n.disk().Seat(); err == nil {
+		g.Go(func() error { return n.superviseServer(ctx) })
+		awaitServer(ctx, seat)
 	}
 	g.Go(func() error { return d.Run(ctx) })
 	// The node goes on trying, as it would under systemd.
@@ -157,16 +159,6 @@ func (n *Node) runHere(ctx context.Context, seated bool, ready func(localapi.Sta
 		n.Log.Warn("the node is not ready", "error", err)
 	}
 	return g.Wait()
-}
-
-// runServer lets the daemon outlast a server that is removed from the cluster.
-func runServer(ctx context.Context, disk server.Disk, log *slog.Logger, started func()) error {
-	err := server.Run(ctx, server.Config{Disk: disk, Log: log, Started: started})
-	if errors.Is(err, server.ErrRemoved) {
-		log.Warn("the server has stopped", "error", err)
-		return nil
-	}
-	return err
 }
 
 // awaitReady tells what the node is waiting for, once that has lasted a while.

@@ -90,7 +90,7 @@ func (n *Node) found(e setup.NetworkEdit, certificateLife time.Duration) error {
 		return err
 	}
 	content := cluster.NewBackup(text)
-	if err := machine.Found(content, certificateLife); err != nil {
+	if err := machine.Found(content, certificateLife, nil); err != nil {
 		return err
 	}
 	config, _ := content.Network() // newNetwork has checked it.

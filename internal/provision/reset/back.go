@@ -64,7 +64,7 @@ func HandBack(ctx context.Context, o BackOptions) (err error) {
 		}
 	}
 	lists := slices.DeleteFunc(slices.Clone(saved.Files), func(path string) bool { return filepath.Ext(path) == "" })
-	return errors.Join(statefile.Remove(append(lists, p.Conflist(), p.ResolvConf(), p.Setup())...), removeServiceRouting(p), removeOwnRoutes())
+	return errors.Join(statefile.Remove(append(lists, p.Conflist(), p.ResolvConf(), p.Setup(), p.ReadyMark())...), removeServiceRouting(p), removeOwnRoutes())
 }
 
 func (o BackOptions) await(ctx context.Context, try func() error) error {

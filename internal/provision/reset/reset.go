@@ -113,7 +113,7 @@ func dismantle(p layout.Paths, saved state.Saved) error {
 	return errors.Join(append(errs,
 		removeServiceRouting(p),
 		kernel.SyncRoutes(nil, func(kernel.RouteKey, kernel.Route) bool { return true }, nil),
-		statefile.Remove(p.PluginBinary(), p.Socket(), p.ResolvConf(), p.Setup()),
+		statefile.Remove(p.PluginBinary(), p.Socket(), p.ResolvConf(), p.Setup(), p.ReadyMark()),
 	)...)
 }
 

@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"twill/internal/control/cluster"
 	"twill/internal/control/pki"
 	"twill/internal/control/server"
+	"twill/internal/control/store"
 	"twill/internal/node/identity"
 	"twill/subnet"
 )
@@ -20,17 +22,26 @@ import (
 type Machine struct {
 	StateDir string
 	Name     string
-	// Address is where a server listens.
-	Address netip.Addr
+	// Address is where a server is reached. Behind NAT it listens at Private instead.
+	Address, Private netip.Addr
+}
+
+func (m Machine) listenAddr() netip.Addr { return cmp.Or(m.Private, m.Address) }
+
+func (m Machine) nat() store.NAT {
+	if !m.Private.IsValid() {
+		return store.NAT{}
+	}
+	return store.NAT{Public: m.Address, Private: m.Private}
 }
 
 // Found makes the machine the only server of a cluster that starts with some content: a network
 // config, or a backup. It makes the authority that the content lacks. No server may be running.
-func (m Machine) Found(content cluster.Backup, certificateLife time.Duration) (err error) {
-	if err := errors.Join(cluster.CheckName(m.Name), checkPorts(m.Address)); err != nil {
+func (m Machine) Found(content cluster.Backup, certificateLife time.Duration, restored *cluster.Restoration) (err error) {
+	if err := errors.Join(cluster.CheckName(m.Name), checkPorts(m.listenAddr())); err != nil {
 		return err
 	}
-	seat := cluster.Seat{ID: strings.ToLower(rand.Text()), Address: m.Address}
+	seat := cluster.Seat{ID: strings.ToLower(rand.Text()), Address: m.Address, Private: m.Private, Restored: restored}
 	if content.Secrets != nil {
 		seat.Secrets, content.Secrets = *content.Secrets, nil
 	} else if seat.Authority, err = pki.NewAuthority("twill"); err != nil {
@@ -49,10 +60,17 @@ func (m Machine) Found(content cluster.Backup, certificateLife time.Duration) (e
 	if err := content.MakeSoleServer(self); err != nil {
 		return err
 	}
-	if err := server.In(m.StateDir).Take(seat, &content); err != nil {
+	// The seat says that the backup has been restored only once nothing is left to do.
+	unfinished := seat
+	unfinished.Restored = nil
+	disk := server.In(m.StateDir)
+	if err := disk.Take(unfinished, &content); err != nil {
 		return err
 	}
-	return m.certify(seat, self)
+	if err := m.certify(seat, self); err != nil {
+		return err
+	}
+	return disk.Take(seat, nil)
 }
 
 // asServer returns the machine's entry in a roster. A machine without an identity takes that of the
@@ -92,6 +110,9 @@ func (m Machine) asServer(members []cluster.Member) (cluster.Member, error) {
 func (m Machine) certify(seat cluster.Seat, self cluster.Member) error {
 	key, err := cluster.EnsureKey(m.StateDir)
 	if err != nil {
+		return err
+	}
+	if err := cluster.SaveNAT(m.StateDir, m.nat()); err != nil {
 		return err
 	}
 	cert, err := seat.Authority.Issue(self.Subject(), key.Public(), seat.CertificateLife)

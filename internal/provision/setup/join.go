@@ -30,14 +30,14 @@ func (m Machine) Join(ctx context.Context, t cluster.Token, role cluster.Role) (
 		return err
 	}
 	if role == cluster.Server && !disk.Running() {
-		if err := checkPorts(m.Address); err != nil {
+		if err := checkPorts(m.listenAddr()); err != nil {
 			return err
 		}
 	}
 	if !statefile.Exists(identity.Path(m.StateDir)) {
 		// The key is stored before it is sent, in case the answer is lost. A clear no leaves nothing.
 		defer func() {
-			if errors.As(err, new(*cluster.Refusal)) || errors.Is(err, cluster.ErrWrongAuthority) {
+			if cluster.IsRefusal(err) || errors.Is(err, cluster.ErrWrongAuthority) {
 				err = errors.Join(err, cluster.RemoveCredential(m.StateDir), statefile.Remove(identity.Path(m.StateDir)))
 				_ = os.Remove(m.StateDir) // Unless it holds something else.
 			}
@@ -51,12 +51,13 @@ func (m Machine) Join(ctx context.Context, t cluster.Token, role cluster.Role) (
 	if self.ID, err = identity.Ensure(m.StateDir, ""); err != nil {
 		return err
 	}
-	enrolment, err := cluster.Join(ctx, t, self, key)
+	enrolment, err := cluster.Join(ctx, t, self, key, m.nat())
 	if err != nil {
 		return err
 	}
 	if enrolment.Seat != nil {
-		if err := takeSeat(disk, *enrolment.Seat); err != nil {
+		enrolment.Seat.Private = m.Private
+		if err := errors.Join(takeSeat(disk, *enrolment.Seat), cluster.SaveNAT(m.StateDir, m.nat())); err != nil {
 			return err
 		}
 	}

@@ -1,0 +1,121 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"twill/internal/control/cluster"
+	"twill/internal/control/pki"
+	"twill/internal/node/statefile"
+)
+
+const (
+	// fenceInterval is how soon a former server that boots is stopped, and fenceLife for how long that is expected.
+	fenceInterval = time.Second
+	fenceLife     = 30 * 24 * time.Hour
+)
+
+// These files in a seat's folder hold the addresses of the server that has fenced it, and of the former servers that
+// it could not fence.
+const (
+	fencedFile   = "fenced"
+	unfencedFile = "unfenced"
+)
+
+// ErrFenced ends a server whose store a restore has replaced.
+var ErrFenced = errors.New("this server's store has been replaced by a restore")
+
+// Fenced returns an ErrFenced if the machine's server is.
+func (d Disk) Fenced(seat cluster.Seat) error {
+	by, err := os.ReadFile(d.of(seat, fencedFile))
+	if err != nil {
+		return nil //nolint:nilerr // Without the file it is not.
+	}
+	return fmt.Errorf("%w on %s, so it stays stopped; run `twill join` here with a new token from there", ErrFenced, by)
+}
+
+// Trouble says what a restore has left wrong with the machine's server, or returns nil.
+func (d Disk) Trouble() error {
+	seat, err := d.Seat()
+	if err != nil {
+		return nil //nolint:nilerr // A machine that is no server has none, and a server says why it cannot start.
+	}
+	if former, err := os.ReadFile(d.of(seat, unfencedFile)); err == nil {
+		return fmt.Errorf("a server of the cluster from before the restore runs at %s, and is too old to be stopped from here; "+
+			"nodes may follow its store, so stop twill there, and run `twill join` with a new token", former)
+	}
+	return d.Fenced(seat)
+}
+
+// takeFence stops the server for good, if a restore has replaced its store.
+func (s *server) takeFence(r *http.Request, fence cluster.Fence) (struct{}, error) {
+	if chain := r.TLS.PeerCertificates; len(chain) == 0 || chain[0].Subject.CommonName != cluster.FenceSubject {
+		return struct{}{}, errors.New("only a restored server may fence another")
+	}
+	if !slices.Contains(fence.Stores, pki.PinOf(s.seat.PeerAuthority.Cert.PublicKey)) {
+		return struct{}{}, nil
+	}
+	// The upkeep finds the file, and ends the server.
+	_, err := statefile.Write(s.Disk.of(s.seat, fencedFile), []byte(fence.By.String()), 0o600)
+	if err != nil {
+		err = busy("%w", err)
+	}
+	return struct{}{}, err
+}
+
+// fenceFormerServers keeps those that a restore took for lost from forming their store again when they boot.
+func (s *server) fenceFormerServers(ctx context.Context) error {
+	restored := s.seat.Restored
+	if restored == nil {
+		return nil
+	}
+	fence := cluster.Fence{Stores: restored.Stores, By: s.seat.Address}
+	for pending := restored.Servers; ; {
+		answers := make([]error, len(pending))
+		var wg sync.WaitGroup
+		for i, addr := range pending {
+			wg.Go(func() { answers[i] = cluster.SendFence(ctx, s.seat.Authority, addr, fence) })
+		}
+		wg.Wait()
+		pending = s.noteAnswers(pending, answers)
+		if len(pending) == 0 || time.Since(restored.At) > fenceLife {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(fenceInterval):
+		}
+	}
+}
+
+// noteAnswers returns the servers that must be asked again.
+func (s *server) noteAnswers(asked []netip.Addr, answers []error) (pending []netip.Addr) {
+	var unfenced []string
+	for i, addr := range asked {
+		switch err := answers[i]; {
+		case err == nil:
+			s.Log.Info("a former server has been told of the restore", "address", addr)
+		case errors.Is(err, cluster.ErrWrongAuthority) || s.seated(addr) != nil:
+		case cluster.IsRefusal(err):
+			unfenced, pending = append(unfenced, addr.String()), append(pending, addr)
+		default:
+			pending = append(pending, addr)
+		}
+	}
+	// With a full disk, the next round tries again.
+	if path := s.Disk.of(s.seat, unfencedFile); len(unfenced) > 0 {
+		_, _ = statefile.Write(path, []byte(strings.Join(unfenced, ", ")), 0o600)
+	} else {
+		_ = statefile.Remove(path)
+	}
+	return pending
+}
