@@ -262,7 +262,7 @@ func (t *Table) Clashes() []svc.Clash {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return slices.DeleteFunc(t.routes.Clashes(), func(c svc.Clash) bool {
-		throughService := c.Loser.Kind == svc.HostPort && c.Holder.Serves(c.Loser.Targets[0].Addr)
+		throughService := c.Loser.Kind == svc.HostPort && IsService(c.Holder.Owner) && c.Holder.Serves(c.Loser.Targets[0].Addr)
 		return throughService || t.adopted[c.Holder.Frontend] != nil
 	})
 }
