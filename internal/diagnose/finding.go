@@ -21,6 +21,7 @@ const (
 	ForwardingOff    Code = "forwarding-off"
 	BridgeFilterOff  Code = "bridge-netfilter-off"
 	ReversePath      Code = "reverse-path-filter"
+	ReplyAstray      Code = "reply-by-another-link"
 	ForeignDrop      Code = "foreign-drop"
 	ConntrackFull    Code = "conntrack-full"
 	NeighboursFull   Code = "neighbour-table-full"
@@ -68,6 +69,7 @@ const (
 	NotListening Code = "not-listening"
 	NoAnswer     Code = "no-answer"
 	NotTwills    Code = "served-by-another-program"
+	NotCarried   Code = "multicast"
 )
 
 // A Finding is one fault.

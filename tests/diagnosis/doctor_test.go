@@ -95,6 +95,8 @@ var faults = []fault{
 	{name: "route deleted", stop: true, here: "ip route flush dev flannel.1", want: diagnose.WrongRoute, to: "to-far", at: trace.Route},
 	{name: "policy rule of a VPN", here: "ip route add 10.244.0.0/15 via 192.0.2.254 table 9; ip route add throw SUBNET table 9; ip rule add priority 9 table 9",
 		want: diagnose.WrongRoute, says: "via 192.0.2.254", to: "to-far", at: trace.Route, cured: true},
+	{name: "a VPN's table takes the tunnel", backend: subnet.UDP, here: "ip link add vpn up type veth peer name far-side; ip link set far-side up; sysctl net.ipv4.conf.all.rp_filter=2; ip route add 192.0.2.2 dev vpn table 52; ip rule add priority 5270 table 52",
+		want: diagnose.WrongRoute, says: "Routing table 52", cured: true},
 	{name: "neighbours flushed", stop: true, here: "ip neigh flush dev flannel.1 nud permanent", want: diagnose.TunnelEntry, says: "ip neigh", to: "to-far", at: trace.Tunnel},
 	{name: "forwarding entry wrong", stop: true, here: "bridge fdb replace $(ip neigh show dev flannel.1 nud permanent | cut -d' ' -f3) dev flannel.1 dst 192.0.2.99",
 		want: diagnose.TunnelEntry, says: "bridge fdb", to: "to-far", at: trace.Tunnel},
@@ -120,6 +122,7 @@ var faults = []fault{
 	{name: "Docker", stop: true, here: docker, want: diagnose.ForeignDrop, says: "-I DOCKER-USER", to: "to-far", at: trace.Firewall, cured: true},
 
 	{name: "dead node", there: "ip link set eth0 down", want: diagnose.PeerDown, says: "node-2", to: "to-far", at: trace.Wire},
+	{name: "peer's daemon stopped on udp", backend: subnet.UDP, inject: func(s *scene) { labtest.Check(s, s.there.Stop()) }, want: diagnose.PeerDown, says: "Start twill there", to: "to-far", at: trace.Wire},
 	{name: "tunnel port blocked", between: onTheWire("udp dport 8472 drop"), want: diagnose.TunnelBlocked, says: "8472 is blocked between this node and node-2", to: "to-far", at: trace.Wire},
 	{name: "tunnel port blocked one way", backend: subnet.UDP, between: onTheWire("ip saddr 192.0.2.2 udp dport 8285 drop"), want: diagnose.TunnelBlocked, says: "8285 is blocked from node-2 to this node", to: "to-far", at: trace.Wire},
 	{name: "WireGuard's port blocked", backend: subnet.WireGuard, between: onTheWire("udp dport 51820 drop"), want: diagnose.TunnelBlocked, says: "51820 is blocked between", to: "to-far", at: trace.Wire},

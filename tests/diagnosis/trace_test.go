@@ -249,3 +249,30 @@ func TestTraceEndsWhereThePathDoes(t *testing.T) {
 		labtest.Refused(t, err, want)
 	}
 }
+
+func TestTraceFailsWhereNoAnswerComes(t *testing.T) {
+	labtest.Engines(t, func(t *testing.T, engine string) {
+		t.Parallel()
+		s := newScene(t, labtest.On(engine, lab.IPv4))
+		s.sh(s.here.Host, `ip link add wan up type veth peer name provider; ip link set provider up; ip address add 203.0.113.1/24 dev wan
+			ip route add default via 203.0.113.9 table 100; ip rule add priority 30000 from 203.0.113.1 table 100; sysctl net.ipv4.conf.all.rp_filter=2`)
+		s.sh(s.far.Host, chain("input", "meta l4proto udp drop"))
+		ends := func(want diagnose.Code, args ...string) {
+			t.Helper()
+			args = append([]string{"trace"}, args...)
+			labtest.Eventually(t, func() error {
+				if path, ended := decode[trace.Trace](s, s.here, args...); ended != (want != "") || ended && path.Fault().Fault.Code != want {
+					return fmt.Errorf("want %q of: %s", want, s.text(s.here, args...))
+				}
+				return nil
+			})
+		}
+		ends(diagnose.NotCarried, "client", "239.1.2.3:5000/udp")
+		ends(diagnose.NoAnswer, "--probe", timeout(time.Second), "client", s.far.Addrs[0].String()+":8080/udp")
+		ends("", "198.51.100.77", fmt.Sprint("192.0.2.1:", nodePort))
+		// A proxy answers from the address that was asked, so its replies meet the rule.
+		if engine == "nftables" {
+			ends(diagnose.ReplyAstray, "198.51.100.77", fmt.Sprint("203.0.113.1:", nodePort))
+		}
+	})
+}

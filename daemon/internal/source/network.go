@@ -92,6 +92,9 @@ func (n *Network) adopt(news NetworkNews) error {
 	if err != nil {
 		return fmt.Errorf("the network config is invalid: %w; correct it %s", err, n.store.NetworkRemedy())
 	}
+	for _, note := range subnet.IgnoredFields(news.Text) {
+		n.log.Warn("a field of the network config has no effect", "why", note)
+	}
 	config.ServiceRanges = news.ServiceRanges
 	n.store.UseNetwork(config)
 	n.config.Set(config)

@@ -95,6 +95,9 @@ func (e *exam) checkChoiceOfUplink(family subnet.Family) *diagnose.Finding {
 		if err != nil || len(routes) == 0 || subnet.FamilyOf(p.PublicIP) != family {
 			continue
 		}
+		if _, table := policyRouteTo(p.PublicIP); table != 0 {
+			continue // A VPN's link is no uplink to advise. The probes tell whether it carries the tunnel.
+		}
 		if other = &routes[0]; other.LinkIndex == uplink.Index || kernel.Addr(other.Src) == uplink.Addr {
 			return nil
 		}

@@ -152,7 +152,11 @@ func (e *exam) examinePeer(ctx context.Context, p peer) (*PeerProbes, *diagnose.
 	}
 	// A protocol that the peer's own firewall keeps out is lost on both paths.
 	lost := slices.DeleteFunc(r.Underlay.alive(), func(k probe.Kind) bool { return isAlive(r.Overlay.Small[k]) })
+	link, table := policyRouteTo(p.PublicIP)
 	switch {
+	case len(r.Overlay.alive()) == 0 && table != 0 && link != uplink.Name:
+		return r, found(diagnose.WrongRoute, "Routing table %d takes the tunnel's packets for %s", table, p.name).Seen("It sends them by %s, as a VPN's table does", link).
+			Fix("Put that node's address ahead of the table's rule", diagnose.Shell("ip -%d rule add priority 1 to %s table main", subnet.FamilyOf(p.PublicIP), p.PublicIP))
 	case len(r.Overlay.alive()) == 0 && len(r.Underlay.alive()) == 0:
 		return r, found(diagnose.PeerDown, "%s is down or cut off", p.name).
 			Fix("Check that the machine runs, and that it has a way to this one. A firewall that drops the tunnel, ICMP and port 7120 all at once looks the same. " +
@@ -184,27 +188,6 @@ func (e *exam) overhead() int {
 		}
 	}
 	return outer - e.node.MTU()
-}
-
-// blocked tells of a peer that lives, and answers nothing over the overlay.
-func (e *exam) blocked(ctx context.Context, p peer, found func(diagnose.Code, string, ...any) *diagnose.Finding) *diagnose.Finding {
-	backend := e.node.Network.Backend
-	if backend.Type == subnet.HostGW {
-		return found(diagnose.TunnelBlocked, "Pod traffic does not pass between this node and %s", p.name).
-			Fix("Run `twill doctor` there. If it finds nothing, the network drops packets with pod addresses: turn its source check off, or use vxlan")
-	}
-	port := e.node.TunnelPort(subnet.FamilyOf(p.PublicIP))
-	f := found(diagnose.TunnelBlocked, "%s is blocked between this node and %s", port, p.name)
-	if probe.Send(ctx, probe.Detour, probe.Address(backend.Type, p.Subnet), probe.Small, e.patience).Alive() {
-		f.Summary = fmt.Sprintf("%s is blocked from %s to this node", port, p.name)
-		f.Seen("A probe through the tunnel arrived, and was answered outside it")
-	} else {
-		f.Seen("A probe through the tunnel was not answered outside it either, so the way there is blocked, or no daemon runs there")
-	}
-	if backend.Type == subnet.WireGuard {
-		f.Seen("WireGuard is as silent to a node whose key or PSK it does not know")
-	}
-	return f.Fix(fmt.Sprintf("Open %s between the nodes, in both directions, in their firewalls and the network's. Run `twill doctor` there too", port))
 }
 
 // searchMTU tries many sizes at once, in two rounds: each lost probe costs a whole wait.

@@ -130,6 +130,8 @@ func (w *walker) uplink(d Direction, neighbour netip.Addr) string {
 			if w.carrier.BoundToUplink {
 				options.Oif = name
 			}
+		} else if asked := w.packet.Original.Addr(); w.siteOf(neighbour) == nil && w.at.isOwn(asked) {
+			options.SrcAddr = asked.AsSlice()
 		}
 		if way, err := askKernel(neighbour, options); err == nil && way.door == byUplink && (d == Out || w.siteOf(neighbour) == nil) {
 			name = way.link

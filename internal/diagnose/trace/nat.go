@@ -109,14 +109,18 @@ func (w *walker) mistranslated(have decision, should string) {
 func (w *walker) refusal(r *svc.Route, d decision) *diagnose.Finding {
 	switch {
 	case r == nil:
-		return diagnose.Found(diagnose.NoSuchPort, "Nothing is served at %s", w.frontend()).Seen("No service has that address and port").Fix("See `twill service list`")
+		return diagnose.Found(diagnose.NoSuchPort, "Nothing is served at %s", w.frontend()).Seen("No service has that address and port").Fix("See " + w.listServices())
 	case len(r.SourceRanges) > 0 && !ipmath.Within(r.SourceRanges, w.packet.From.Addr()):
 		return diagnose.Found(diagnose.NotAdmitted, "The client may not use %s", w.title(r)).Seen("Its source ranges are %v", r.SourceRanges).Fix("Add a range that holds " + w.packet.From.Addr().String())
 	case d.Fate == simulate.Dropped:
 		return diagnose.Found(diagnose.NoEndpoint, "%s has no endpoint of %s", w.at.name, w.title(r)).Seen("Its traffic policy is local, so the packet is dropped").
 			Fix("Run an endpoint there, or make the policy cluster")
 	}
-	return diagnose.Found(diagnose.NoEndpoint, "There is no ready endpoint of %s", w.title(r)).Seen("So the connection is refused").Fix("See `twill service show`, and add one or make one ready")
+	f := diagnose.Found(diagnose.NoEndpoint, "There is no ready endpoint of %s", w.title(r)).Seen("So the connection is refused")
+	if w.node.Kubernetes {
+		return f.Fix("See `kubectl describe service`, and correct its selector or make a pod ready")
+	}
+	return f.Fix("See `twill service show`, and add one or make one ready")
 }
 
 func (w *walker) title(r *svc.Route) string {

@@ -121,8 +121,7 @@ func (t *Tracer) findEndpoint(ctx context.Context, p *Probe, port uint16, to svc
 	}
 }
 
-// blame ends a trace whose probe failed at the likeliest of the hops that could not be read. Silence is
-// no failure of UDP, unless the other node is silent too.
+// blame ends a trace whose probe failed at the likeliest of the hops that could not be read.
 func (t *Tracer) blame(ctx context.Context, trace *Trace, patience time.Duration) {
 	if trace.Probe.Outcome == probe.Answered || !trace.Complete {
 		return
@@ -143,7 +142,8 @@ func (t *Tracer) blame(ctx context.Context, trace *Trace, patience time.Duration
 		hop.Fault = diagnose.Found(diagnose.NoAnswer, "The connection got no answer").Seen("%s", trace.Probe.Error).Seen("All that this node can check is in order").
 			Fix("Run the same trace on " + hop.Node + ", or look for a firewall there")
 	} else {
-		return
+		hop.Fault = diagnose.Found(diagnose.NoAnswer, "The datagram got no answer").Seen("All that this node can check is in order").
+			Fix("A UDP server may ignore what it does not understand, so try its own client. Otherwise run the same trace on " + hop.Node + ", or look for a firewall there")
 	}
 	trace.There, trace.Back, trace.Complete = append(trace.There[:end], hop), []Hop{}, false
 }

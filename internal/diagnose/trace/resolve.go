@@ -138,6 +138,14 @@ func (t *Tracer) endpointOf(s party) (party, error) {
 	return p, nil
 }
 
+// listServices returns the command that does so, for a message.
+func (t *Tracer) listServices() string {
+	if t.node.Kubernetes {
+		return "`kubectl get services -A`"
+	}
+	return "`twill service list`"
+}
+
 func (t *Tracer) find(word string) (party, error) {
 	kind, name := splitKind(word)
 	if addr, err := netip.ParseAddr(name); err == nil {
@@ -152,7 +160,7 @@ func (t *Tracer) find(word string) (party, error) {
 	found := slices.DeleteFunc(t.candidates(name), func(p party) bool { return kind != "" && p.kind != kind })
 	switch len(found) {
 	case 0:
-		return party{}, fmt.Errorf("this node knows no pod, service or node %q; see `twill pods`, `twill service list` and `twill status`, or give another node's pod by its address", word)
+		return party{}, fmt.Errorf("this node knows no pod, service or node %q; see `twill pods`, %s and `twill status`, or give another node's pod by its address", word, t.listServices())
 	case 1:
 		return found[0], nil
 	}

@@ -72,6 +72,8 @@ func (w *walker) liveWay(own bool) (way, error) {
 	options := &netlink.RouteGetOptions{Mark: w.packet.Mark}
 	if !own {
 		options.Iif, options.SrcAddr = w.packet.In, w.packet.From.Addr().AsSlice()
+	} else if w.answersOutside() && w.at.isOwn(w.packet.From.Addr()) {
+		options.SrcAddr = w.packet.From.Addr().AsSlice()
 	}
 	return askKernel(w.packet.To.Addr(), options)
 }
@@ -123,6 +125,10 @@ func (w *walker) route(own bool) way {
 	have := want
 	switch {
 	case w.stopped:
+	case p.To.Addr().IsMulticast() && !own:
+		hop.Summary, hop.State = "no multicast route", Ends
+		hop.Fault = diagnose.Found(diagnose.NotCarried, "Multicast stays on its node").Seen("The pods on %s get it, and twill carries it no further", layout.Bridge).
+			Fix("Send to each receiver's own address, which a headless service lists")
 	case want.nowhere:
 		hop.Summary, hop.State = "no route", Ends
 		hop.Fault = diagnose.Found(diagnose.NoSuchNode, "No node has the address %s", p.To.Addr()).Seen("It is in the pod network, and in no lease that this node routes to").
@@ -137,6 +143,9 @@ func (w *walker) route(own bool) way {
 		}
 		if hop.Fault == nil {
 			w.judgeRoute(&hop, want, have, err)
+		}
+		if hop.Fault == nil && !own {
+			hop.Fault = w.checkReplyLink(have)
 		}
 	}
 	if w.packet.Out = have.link; hop.Fault != nil || have.door != bySocket {
@@ -183,6 +192,24 @@ func (w *walker) judgeRoute(hop *Hop, want, have way, err error) {
 		hop.State = Ends
 		hop.Fault = diagnose.Found(diagnose.NoSuchNode, "This node has no route to %s", to).Seen("`%s` leads %s", hop.Command, does).Fix("Give the node a route to it")
 	}
+}
+
+func (w *walker) answersOutside() bool { return w.packet.Reply && w.siteOf(w.packet.To.Addr()) == nil }
+
+// checkReplyLink finds a reply that misses the policy rule of the address which its client asked for. The
+// kernel routes it while it still has the endpoint's address.
+func (w *walker) checkReplyLink(have way) *diagnose.Finding {
+	asked, client := w.packet.Original.Addr(), w.packet.To.Addr()
+	if !w.answersOutside() || !w.at.isOwn(asked) {
+		return nil
+	}
+	want, err := askKernel(client, &netlink.RouteGetOptions{SrcAddr: asked.AsSlice(), Mark: w.packet.Mark})
+	if err != nil || want.link == have.link {
+		return nil
+	}
+	return diagnose.Found(diagnose.ReplyAstray, "The reply to %s leaves by %s, and should leave by %s", client, have.link, want.link).
+		Seen("A policy rule routes what comes from %s %s. The reply is routed before it gets that address", asked, want).
+		Fix(fmt.Sprintf("Route the clients by %s in the main table, or give a conntrack mark to connections that come in by it, and route by that mark", want.link))
 }
 
 func inMainTable(dst netip.Prefix, want way) bool {

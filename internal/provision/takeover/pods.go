@@ -1,6 +1,7 @@
 package takeover
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -28,10 +29,13 @@ type cached struct {
 	CNIArgs        [][2]string
 	CapabilityArgs struct{ PortMappings []pods.PortMapping }
 	Result         struct {
-		Interfaces []struct{ Name string }
+		Interfaces []cachedLink
 		IPs        []struct{ Address netip.Prefix }
 	}
 }
+
+// A cachedLink has a Sandbox if it is in the pod.
+type cachedLink struct{ Name, Sandbox string }
 
 // A Pod is a running one that flannel's plugin made.
 type Pod struct {
@@ -53,7 +57,7 @@ func FlannelPods(p layout.Paths) (found []Pod, err error) {
 			continue
 		}
 		at := slices.IndexFunc(ports, func(port netlink.Link) bool {
-			return port.Attrs().Name != c.Veth() && slices.Contains(c.Result.Interfaces, struct{ Name string }{port.Attrs().Name})
+			return port.Attrs().Name != c.Veth() && slices.Contains(c.Result.Interfaces, cachedLink{Name: port.Attrs().Name})
 		})
 		if _, err := pods.Load(p, c.Attachment); at >= 0 && errors.Is(err, fs.ErrNotExist) {
 			pod := Pod{c.record(), ports[at]}
@@ -68,6 +72,10 @@ func FlannelPods(p layout.Paths) (found []Pod, err error) {
 
 func (c cached) record() pods.Record {
 	r, args := pods.Record{Attachment: c.Attachment, Netns: c.NetNS}, map[string]string{}
+	// Older runtimes name the namespace in the result alone.
+	for _, link := range c.Result.Interfaces {
+		r.Netns = cmp.Or(r.Netns, link.Sandbox)
+	}
 	for _, pair := range c.CNIArgs {
 		args[pair[0]] = pair[1]
 	}
