@@ -2,6 +2,7 @@ package policy
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"unique"
 
@@ -83,4 +84,29 @@ type PodSelector struct {
 	Namespace  string
 	Namespaces Selector
 	Pods       Selector
+}
+
+// String is equal for selectors that are written alike.
+func (s *PodSelector) String() string {
+	return fmt.Sprintf("namespace %q with {%s}, pods with {%s}", s.Namespace, s.Namespaces, s.Pods)
+}
+
+// namespaceLabels is those of a namespace, with its NameLabel.
+type namespaceLabels struct {
+	name   string
+	stated Labels
+}
+
+func (n namespaceLabels) Lookup(key string) (value string, exists bool) {
+	if key == NameLabel {
+		return n.name, true
+	}
+	return n.stated.Lookup(key)
+}
+
+func (n namespaceLabels) Has(key string) bool { return key == NameLabel || n.stated.Has(key) }
+
+func (n namespaceLabels) Get(key string) string {
+	value, _ := n.Lookup(key)
+	return value
 }

@@ -10,6 +10,7 @@ import (
 // A Pod is what policy knows of one that has a network of its own. A pod in its node's network is never a Pod. No one
 // changes one that has been handed on.
 type Pod struct {
+	// ID has no namespace if the pod is a container that runs beside Kubernetes. No selector picks such a one.
 	ID
 	// UID is the one that the kubelet gives the CNI plugin. It is empty without Kubernetes.
 	UID    string
@@ -19,6 +20,16 @@ type Pod struct {
 	Ports []NamedPort
 	// Created settles which of two pods has an address that both claim: the newer.
 	Created time.Time
+}
+
+// numbers returns the ports with a name. Each container may give it to another.
+func (p *Pod) numbers(name string, protocol svc.Protocol) (all []uint16) {
+	for _, port := range p.Ports {
+		if port.Name == name && port.Protocol == protocol {
+			all = append(all, port.Number)
+		}
+	}
+	return all
 }
 
 // A NamedPort is a port of one of a pod's containers.

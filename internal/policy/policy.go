@@ -6,6 +6,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 
@@ -62,6 +63,11 @@ func (id ID) String() string {
 	return id.Namespace + "/" + id.Name
 }
 
+// Compare orders by namespace, and then by name.
+func (id ID) Compare(other ID) int {
+	return cmp.Or(cmp.Compare(id.Namespace, other.Namespace), cmp.Compare(id.Name, other.Name))
+}
+
 // A Policy is the rules for the pods that it picks. No one changes one that has been handed on.
 type Policy struct {
 	ID
@@ -75,6 +81,8 @@ type Policy struct {
 	// Rules holds those of each direction, as they are written.
 	Rules [2][]Rule
 }
+
+func (p *Policy) countsFor(d Direction) bool { return p.Tier != Namespaced || p.Isolates[d] }
 
 // A Rule matches a connection if any of its peers and any of its ports does.
 type Rule struct {
