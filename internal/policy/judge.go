@@ -11,9 +11,10 @@ import (
 // A Connection is as policy sees it: after a service's or a host port's translation, and before any masquerade.
 type Connection struct {
 	Client, Server netip.Addr
-	// Protocol may be any IP protocol's number. Port is the server's, if the protocol has ports.
+	// Port is the server's. Portless stands for ICMP and all other protocols, and makes both count for nothing.
 	Protocol svc.Protocol
 	Port     uint16
+	Portless bool
 	// FromOwnNode says that the client is the node that the server runs on, which no policy can keep out.
 	FromOwnNode bool
 }
@@ -97,7 +98,7 @@ func (c *Compiler) hasPeer(r Rule, addr netip.Addr) bool {
 func hasPort(r Rule, conn Connection, server *Pod) bool {
 	return len(r.Ports) == 0 || slices.ContainsFunc(r.Ports, func(port Port) bool {
 		switch {
-		case port.Protocol != conn.Protocol:
+		case conn.Portless || port.Protocol != conn.Protocol:
 			return false
 		case port.Name != "":
 			return server != nil && slices.Contains(server.numbers(port.Name, port.Protocol), conn.Port)

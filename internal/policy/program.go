@@ -35,11 +35,15 @@ type Step struct {
 	// Group must hold the address at the other end. If it has ports, it must hold the server's port with that.
 	Group *Group
 	// Addrs must hold the address at the other end. They are sorted, and do not touch.
-	Addrs    []netipx.IPRange
+	Addrs []netipx.IPRange
+	// Protocol counts only if the step has ports, in Ports or in its group.
 	Protocol svc.Protocol
 	// Ports must hold the server's. They are sorted, and do not touch.
 	Ports []PortRange
 }
+
+// HasPorts reports whether the step is for one protocol.
+func (s Step) HasPorts() bool { return len(s.Ports) > 0 || s.Group != nil && s.Group.HasPorts }
 
 // A PortRange includes both ends.
 type PortRange struct{ First, Last uint16 }
