@@ -125,6 +125,13 @@ func (d *Daemon) Run(ctx context.Context) error {
 	dns := loop.Add(all, names.New(env, names.Inputs{Enabled: c.DNS && !kube, ServesServices: serves, Node: node,
 		Services: services, Loaded: router.Healthy(), IsLocal: planner.IsLocal, ResolvConf: c.ResolvConf})).Settings()
 
+	// Network policy.
+	var wantsPolicy publish.Var[bool]
+	wantsPolicy.Set(!kube)
+	loop.Add(all, source.NewPolicies(env, source.PolicyInputs{Store: store, StoreUp: network.StoreUp(), State: folder,
+		Wanted: &wantsPolicy.Value, Pods: pod.Pods(),
+		Enforces: publish.Select(plan, func(p routing.Plan) bool { return p.Engine != routing.Userspace })}))
+
 	// The rest of the machine. The CNI files come last, since they let pods start.
 	loop.Add(all, firewalls.New(env, firewalls.Inputs{Plan: router.Programmed(),
 		OthersChanged: router.OthersChanged(), Pods: pod.Pods(), ForwardRules: c.Routing.ForwardRules}))

@@ -50,7 +50,19 @@ type Lease struct {
 	Backend BackendType `json:"backend"`
 	// Blocks holds one entry for each address family, IPv4 first.
 	Blocks []Block `json:"blocks"`
+
+	// Policy is set in the leases that etcd lists.
+	Policy PolicySupport `json:"policy,omitempty"`
 }
+
+// PolicySupport says whether a node enforces network policy. It is empty for one whose release cannot.
+type PolicySupport string
+
+// What a node that knows of network policy does about it.
+const (
+	PolicyOn  PolicySupport = "on"
+	PolicyOff PolicySupport = "off"
+)
 
 // A Block is the part of a lease that belongs to one address family.
 type Block struct {

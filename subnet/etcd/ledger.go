@@ -107,7 +107,7 @@ func (g *ledger) lease(first netip.Prefix) (subnet.Lease, bool) {
 	l := g.entries[keys[0]] // Leases sort before records.
 	for _, key := range keys[1:] {
 		if record := g.entries[key]; l.ID == "" && record.Blocks[0].PublicIP == l.Blocks[0].PublicIP {
-			l.ID, l.Node = record.ID, record.Node
+			l.ID, l.Node, l.Policy = record.ID, record.Node, record.Policy
 		}
 	}
 	return l, true

@@ -10,6 +10,7 @@ import (
 
 	"twill/internal/control/cluster"
 	"twill/internal/control/store"
+	policies "twill/internal/policy/etcd"
 	"twill/internal/reconcile/loop"
 	"twill/internal/reconcile/unwind"
 	"twill/subnet"
@@ -24,6 +25,7 @@ type Etcd struct {
 	store    *store.Store
 	registry *etcd.Registry
 	catalog  *services.Catalog
+	policy   etcdPolicy
 	// membership is nil unless the servers are twill's own.
 	membership *membership
 }
@@ -43,6 +45,7 @@ func OpenEtcd(env *loop.Env, c EtcdConfig) (*Etcd, error) {
 		return nil, err
 	}
 	e := &Etcd{config: c, store: s, registry: etcd.New(s), catalog: services.New(s)}
+	e.policy.store = policies.New(s)
 	if s.Own {
 		e.membership = newMembership(env, s, c.StateDir)
 	}
@@ -86,16 +89,24 @@ func (e *Etcd) WatchServices(ctx context.Context, to ServiceSink) {
 
 // Claim implements Store.
 func (e *Etcd) Claim(ctx context.Context, network subnet.Config, claim subnet.Claim) (Holding, error) {
+	support, outdated := e.policy.support.get()
+	claim.Lease.Policy = support
 	h, err := e.registry.Claim(ctx, network, claim, e.config.LeaseTTL)
 	if err != nil {
 		return Holding{}, err
 	}
-	return Holding{
-		Lease: h.Lease,
-		Ends:  time.Now().Add(e.config.LeaseTTL),
-		Hold:  func(ctx context.Context) error { return h.Hold(ctx, e.config.RenewAfter) },
-		Leave: h.Leave,
-	}, nil
+	hold := func(ctx context.Context) error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(outdated, cancel)()
+		if err := h.Hold(ctx, e.config.RenewAfter); outdated.Err() == nil {
+			return err
+		}
+		return nil
+	}
+	// It is for others to read. The node's own components need not start over when it changes.
+	h.Lease.Policy = ""
+	return Holding{Lease: h.Lease, Ends: time.Now().Add(e.config.LeaseTTL), Hold: hold, Leave: h.Leave}, nil
 }
 
 // Publish implements Store.

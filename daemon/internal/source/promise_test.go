@@ -8,4 +8,6 @@ import (
 
 func TestStoredFormatsOpen(t *testing.T) {
 	promise.Opens(t, "services", savedFormat)
+	promise.Opens(t, "policies", policiesFormat)
+	promise.Opens(t, "inventory", inventoryFormat)
 }

@@ -1,6 +1,6 @@
 // Package source brings the cluster's state to the node, from etcd or from Kubernetes: the network config, the
-// leases and the services. Each watch lasts as long as the process. While the store is out of reach, what was last
-// known stays published, or else what was saved.
+// leases, the services and the network policies. Each watch lasts as long as it is needed. While the store is out of
+// reach, what was last known stays published, or else what was saved.
 package source
 
 import (
@@ -27,6 +27,7 @@ type Store interface {
 	NetworkWatcher
 	LeaseWatcher
 	ServiceWatcher
+	PolicyWatcher
 
 	// Place returns what the cluster says of this node.
 	Place() subnet.Place

@@ -50,8 +50,11 @@ func TakeBackup(ctx context.Context, s *store.Store, stale bool) (Backup, error)
 	}
 	b := NewBackup(nil)
 	kvs, _, err := s.List(ctx, store.Folder(string(s.Keys)+"/"), options...)
+	// These hold only for the moment. A pod's address, in particular, may be another's by the time of a restore.
+	passing := []string{s.Keys.Live(), s.Keys.Censuses(), s.Keys.Pods()}
 	for _, kv := range kvs {
-		if key := string(kv.Key); !strings.HasPrefix(key, s.Keys.Live()) {
+		key := string(kv.Key)
+		if !slices.ContainsFunc(passing, func(folder string) bool { return strings.HasPrefix(key, folder) }) {
 			b.Values[strings.TrimPrefix(key, string(s.Keys))] = kv.Value
 		}
 	}

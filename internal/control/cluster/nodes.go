@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"twill/internal/control/store"
+	policies "twill/internal/policy/etcd"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
 	services "twill/svc/etcd"
@@ -60,9 +61,12 @@ func FindNode(nodes []Node, word string) (Node, error) {
 	return Node{}, fmt.Errorf("%d nodes are named %q; give the id that `twill node list -o json` shows", len(found), word)
 }
 
-// Free deletes all that a node has written: its endpoints, and its hold on its subnets.
+// Free deletes all that a node has written: its endpoints, its pods, and its hold on its subnets.
 func Free(ctx context.Context, s *store.Store, id subnet.NodeID) error {
 	if err := services.New(s).Withdraw(ctx, id); err != nil {
+		return err
+	}
+	if err := policies.New(s).Withdraw(ctx, id); err != nil {
 		return err
 	}
 	return leases.New(s).Release(ctx, id)

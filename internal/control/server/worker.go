@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -18,7 +17,7 @@ import (
 
 var errNotForWorkers = errors.New("it asked for something that only changes or inspects etcd itself")
 
-// A worker is a caller that may read shared state, and write only its own lease and endpoints.
+// A worker is a caller that may read shared state, and write only its own lease, endpoints and pods.
 type worker struct {
 	store *store.Store
 	cluster.Member
@@ -115,10 +114,18 @@ func (w worker) permitWrites(ctx context.Context, writes map[string][]byte) ([]c
 	keys, registry := w.store.Keys, leases.New(w.store)
 	selections := map[string][]byte{}
 	for key, value := range writes {
-		if strings.HasPrefix(key, keys.Selected()) {
+		within := func(folder string) bool { return strings.HasPrefix(key, folder) }
+		switch {
+		case within(keys.Selected()):
 			selections[key] = value
-		} else if strings.HasPrefix(key, keys.Services()) || key == keys.Allocation() {
+			delete(writes, key)
+		case within(keys.Pods() + string(w.ID) + "/"):
+			// Each reader ignores the addresses that are not in this node's subnets.
+			delete(writes, key)
+		case within(keys.Services()), key == keys.Allocation():
 			return nil, errors.New("it may not change services")
+		case within(keys.Policies()), within(keys.Namespaces()), within(keys.Censuses()):
+			return nil, errors.New("it may not change network policy")
 		}
 	}
 	if len(selections) > 0 {
@@ -132,7 +139,7 @@ func (w worker) permitWrites(ctx context.Context, writes map[string][]byte) ([]c
 			return nil, err
 		}
 	}
-	if maps.DeleteFunc(writes, func(key string, _ []byte) bool { return strings.HasPrefix(key, keys.Selected()) }); len(writes) == 0 {
+	if len(writes) == 0 {
 		return nil, nil
 	}
 	return registry.Permit(ctx, w.ID, w.Name, writes)

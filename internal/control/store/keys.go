@@ -25,6 +25,19 @@ func (k Keys) Owners() string { return string(k) + "/twill/owners/" }
 // transaction can tell that there has been none. Its value says which are in use.
 func (k Keys) Allocation() string { return string(k) + "/twill/allocation" }
 
+// Censuses holds an expiring key for each command that wants the nodes to publish their pods. It sorts just before
+// Policies, so that one watch has both.
+func (k Keys) Censuses() string { return string(k) + "/twill/policy/census/" }
+
+// Policies holds each network policy, by its id.
+func (k Keys) Policies() string { return string(k) + "/twill/policy/documents/" }
+
+// Namespaces holds the labels of each namespace, by its name. It sorts just before Pods, so that one watch has both.
+func (k Keys) Namespaces() string { return string(k) + "/twill/policy/namespaces/" }
+
+// Pods holds a folder for each node, by its id, with the pods that it has published for network policy.
+func (k Keys) Pods() string { return string(k) + "/twill/policy/pods/" }
+
 // Services holds each service, by its id.
 func (k Keys) Services() string { return string(k) + "/twill/services/" }
 

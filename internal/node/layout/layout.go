@@ -56,6 +56,12 @@ func (p Paths) ReadyMark() string { return filepath.Join(p.RunDir, "ready") }
 // SavedServices returns the path of the last known services.
 func (p Paths) SavedServices() string { return filepath.Join(p.StateDir, "services.json") }
 
+// SavedPolicies returns the path of the last known network policies, which exists only while there are some.
+func (p Paths) SavedPolicies() string { return filepath.Join(p.StateDir, "policies.json") }
+
+// SavedInventory returns the path of the pods, namespaces and nodes that those policies last selected among.
+func (p Paths) SavedInventory() string { return filepath.Join(p.StateDir, "inventory.json") }
+
 // WireGuardKey returns the path of the node's private key.
 func (p Paths) WireGuardKey() string { return filepath.Join(p.StateDir, "wireguard.json") }
 

@@ -119,7 +119,8 @@ func dismantle(p layout.Paths, saved state.Saved) error {
 
 // removeServiceRouting deletes all that any engine has made on the node.
 func removeServiceRouting(p layout.Paths) error {
-	return errors.Join(state.CloseLoopback(p), firewall.Remove(), ipvs.Remove(p.StateDir), statefile.Remove(p.SavedServices()))
+	return errors.Join(state.CloseLoopback(p), firewall.Remove(), ipvs.Remove(p.StateDir),
+		statefile.Remove(p.SavedServices(), p.SavedPolicies(), p.SavedInventory()))
 }
 
 // leave frees the node's subnet and its place among the members.

@@ -2,6 +2,7 @@ package publish
 
 import (
 	"maps"
+	"slices"
 	"sync"
 )
 
@@ -126,11 +127,23 @@ func (m *MapVar[K, V]) Apply(c Change[K, V]) {
 
 // Replace makes these the only entries.
 func (m *MapVar[K, V]) Replace(items map[K]V, extent Extent) {
-	c := Change[K, V]{Put: items, Extent: extent}
-	for key := range m.All() {
-		c.Deleted = append(c.Deleted, key)
+	m.mu.Lock()
+	changed := m.applyLocked(Change[K, V]{Put: items, Deleted: slices.Collect(maps.Keys(m.items)), Extent: extent})
+	m.mu.Unlock()
+	if changed {
+		m.changed.Raise()
 	}
-	m.Apply(c)
+}
+
+// Recall fills a map that is still unknown with saved entries, and makes it partial. Whether it comes before or after
+// a listing in another goroutine, the listing stands.
+func (m *MapVar[K, V]) Recall(saved map[K]V) {
+	m.mu.Lock()
+	changed := m.extent == Unknown && m.applyLocked(Change[K, V]{Put: saved, Extent: Partial})
+	m.mu.Unlock()
+	if changed {
+		m.changed.Raise()
+	}
 }
 
 func (m *MapVar[K, V]) applyLocked(c Change[K, V]) (changed bool) {

@@ -1,0 +1,244 @@
+package source
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"twill/internal/node/layout"
+	"twill/internal/node/state"
+	"twill/internal/node/statefile"
+	"twill/internal/policy"
+	"twill/internal/policy/document"
+	"twill/internal/policy/etcd"
+	"twill/internal/reconcile/health"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
+	"twill/internal/reconcile/repair"
+)
+
+var (
+	policiesFormat  = statefile.Format[savedPolicies]{Version: 1}
+	inventoryFormat = statefile.Format[savedInventory]{Version: 1}
+)
+
+type savedPolicies struct {
+	Policies []document.Document `json:"policies"`
+}
+
+type savedInventory struct {
+	// Pods is by node id and veth.
+	Pods       map[string]map[string]etcd.Pod `json:"pods"`
+	Namespaces map[string]map[string]string   `json:"namespaces"`
+	Nodes      map[string]savedNode           `json:"nodes"`
+}
+
+type savedNode struct {
+	Labels map[string]string `json:"labels,omitempty"`
+	Addrs  []netip.Addr      `json:"addresses"`
+}
+
+// loadPolicies finds none in a missing file.
+func loadPolicies(p layout.Paths) (map[policy.ID]document.Document, error) {
+	saved, err := policiesFormat.Load(p.SavedPolicies())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	documents := map[policy.ID]document.Document{}
+	for _, d := range saved.Policies {
+		if !d.Whole() {
+			return nil, fmt.Errorf("read %s: policy %q lacks the spec of its kind", p.SavedPolicies(), d.ID())
+		}
+		documents[d.ID()] = d
+	}
+	return documents, nil
+}
+
+// A policySaver keeps the policies and the inventory in the state folder, so that pods can start under them while etcd
+// is down. While there is no policy, there are no files.
+type policySaver struct {
+	log       *slog.Logger
+	paths     layout.Paths
+	documents *publish.Map[policy.ID, document.Document]
+	inventory *policy.Inventory
+
+	policyFile, inventoryFile *savedFile
+}
+
+func newPolicySaver(env *loop.Env, p layout.Paths, documents *publish.Map[policy.ID, document.Document], i *policy.Inventory) *policySaver {
+	s := &policySaver{log: env.Log, paths: p, documents: documents, inventory: i}
+	// A node that forgot a new policy would start pods open, so that file does not wait as the other does.
+	s.policyFile = newSavedFile(env, p.SavedPolicies(), s.savePolicies, loop.Options{
+		Name:     "saved-policies",
+		Inputs:   []publish.Source{documents},
+		Throttle: 10,
+	})
+	s.inventoryFile = newSavedFile(env, p.SavedInventory(), s.saveInventory, loop.Options{
+		Name:     "saved-inventory",
+		Inputs:   []publish.Source{documents, &i.Pods.Map, &i.Namespaces.Map, &i.Nodes.Map},
+		Spacing:  time.Second,
+		Throttle: 50,
+	})
+	return s
+}
+
+func (s *policySaver) Run(ctx context.Context) error {
+	return loop.RunAll(ctx, s.policyFile.Run, s.inventoryFile.Run)
+}
+
+func (s *policySaver) savePolicies(path string) error {
+	if s.documents.Extent() != publish.Complete {
+		return loop.ErrWaiting
+	}
+	all := slices.SortedFunc(maps.Values(s.documents.All()), func(a, b document.Document) int {
+		return strings.Compare(a.ID().String(), b.ID().String())
+	})
+	if len(all) == 0 {
+		return removeUnlessNewer(policiesFormat, path)
+	}
+	return policiesFormat.Save(path, savedPolicies{all})
+}
+
+func (s *policySaver) saveInventory(path string) error {
+	if s.documents.Extent() == publish.Complete && s.documents.Len() == 0 {
+		return removeUnlessNewer(inventoryFormat, path)
+	}
+	i := s.inventory
+	if min(i.Pods.Extent(), i.Namespaces.Extent(), i.Nodes.Extent()) != publish.Complete {
+		return loop.ErrWaiting
+	}
+	saved := savedInventory{map[string]map[string]etcd.Pod{}, map[string]map[string]string{}, map[string]savedNode{}}
+	for key, pod := range i.Pods.All() {
+		if saved.Pods[key.Namespace] == nil {
+			saved.Pods[key.Namespace] = map[string]etcd.Pod{}
+		}
+		saved.Pods[key.Namespace][key.Name] = etcd.Pod{Name: pod.Name, Addrs: pod.Addrs, Labels: pod.Labels.Map(), Created: pod.Created}
+	}
+	for name, labels := range i.Namespaces.All() {
+		saved.Namespaces[name] = labels.Map()
+	}
+	for key, node := range i.Nodes.All() {
+		saved.Nodes[key] = savedNode{Labels: node.Labels.Map(), Addrs: node.Addrs}
+	}
+	return inventoryFormat.Save(path, saved)
+}
+
+func removeUnlessNewer[T any](format statefile.Format[T], path string) error {
+	if _, err := format.Load(path); errors.Is(err, statefile.ErrNewer) {
+		return err
+	}
+	return statefile.Remove(path)
+}
+
+func (s *policySaver) recallPolicies(to *policy.Policies) {
+	if to.Extent() != publish.Unknown {
+		return
+	}
+	documents, err := loadPolicies(s.paths)
+	if !s.policyFile.readable(err) {
+		return
+	}
+	policies := map[policy.ID]*policy.Policy{}
+	for id, d := range documents {
+		policies[id], _ = d.Policy() // The watch reports mistakes.
+	}
+	if len(policies) > 0 {
+		s.log.Info("using the saved policies until the store answers", "policies", len(policies))
+	}
+	to.Recall(policies)
+}
+
+func (s *policySaver) recallInventory() {
+	i := s.inventory
+	if min(i.Pods.Extent(), i.Namespaces.Extent(), i.Nodes.Extent()) != publish.Unknown {
+		return
+	}
+	saved, err := inventoryFormat.Load(s.paths.SavedInventory())
+	if !s.inventoryFile.readable(err) {
+		return
+	}
+	pods, namespaces, nodes := map[policy.ID]*policy.Pod{}, map[string]policy.Labels{}, map[string]*policy.Node{}
+	for node, ofNode := range saved.Pods {
+		for veth, pod := range ofNode {
+			pods[policy.ID{Namespace: node, Name: veth}], _ = pod.Model() // The pod's own node reports a bad label.
+		}
+	}
+	for name, labels := range saved.Namespaces {
+		namespaces[name] = policy.LabelsOf(labels)
+	}
+	for key, node := range saved.Nodes {
+		nodes[key] = &policy.Node{Labels: policy.LabelsOf(node.Labels), Addrs: node.Addrs}
+	}
+	i.Namespaces.Recall(namespaces)
+	i.Nodes.Recall(nodes)
+	i.Pods.Recall(pods)
+}
+
+// A savedFile is written when its inputs change, and again when someone else changes it.
+type savedFile struct {
+	path  string
+	write func(path string) error
+	loop  *loop.Loop
+	// damage reports a file that was needed and cannot be read.
+	damage *health.Part
+
+	// unsaved says that the file lacks a change, and stamps describes it as it was last written.
+	unsaved atomic.Bool
+	stamps  statefile.Stamps
+}
+
+func newSavedFile(env *loop.Env, path string, write func(string) error, o loop.Options) *savedFile {
+	f := &savedFile{path: path, write: write, damage: env.Health.Warning("state")}
+	for _, input := range o.Inputs {
+		input.Notify(func() { f.unsaved.Store(true) })
+	}
+	o.Part, o.Every, o.Repairs = env.Health.Warning("state"), 2*time.Second, true
+	o.Sync = func(context.Context) error { return f.save(f.loop.Witness) }
+	f.loop = env.New(o)
+	return f
+}
+
+// Run works until the context ends, and then saves what is left.
+func (f *savedFile) Run(ctx context.Context) error {
+	err := f.loop.Run(ctx)
+	_ = f.save(nil) // No one is left to tell.
+	return err
+}
+
+func (f *savedFile) save(witness repair.Witness) error {
+	if !f.unsaved.Swap(false) && (len(f.stamps.Changed()) == 0 || !witness.Allows(repair.File, f.path)) {
+		return nil
+	}
+	err := f.write(f.path)
+	f.stamps = nil
+	if statefile.Exists(f.path) {
+		f.stamps = statefile.Stamp(f.path)
+	}
+	if err == nil {
+		f.damage.Set(nil)
+		return nil
+	}
+	f.unsaved.Store(true)
+	if errors.Is(err, loop.ErrWaiting) {
+		return err
+	}
+	return fmt.Errorf("network policy cannot be saved: %w", state.Explain(filepath.Dir(f.path), err))
+}
+
+// readable takes the error of reading the file. A missing file is an empty one.
+func (f *savedFile) readable(err error) bool {
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		return true
+	}
+	f.damage.Set(fmt.Errorf("the saved network policy cannot be read: %w; no pod can start until the store answers", err))
+	return false
+}

@@ -1,0 +1,68 @@
+package etcd
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"twill/internal/node/pods"
+	"twill/internal/node/statefile"
+	"twill/internal/policy"
+	"twill/svc"
+)
+
+// portLabel begins the key of a label that names one of the pod's ports.
+const portLabel = "port."
+
+var podFormat = statefile.Format[Pod]{Version: 1}
+
+// A Pod is one as its node publishes it. Its labels say what namespace it is in, and what its ports are called.
+type Pod struct {
+	Name    string            `json:"name"`
+	Addrs   []netip.Addr      `json:"addresses"`
+	Labels  map[string]string `json:"labels,omitempty"`
+	Created time.Time         `json:"created"`
+}
+
+// PodOf returns what is published of a record.
+func PodOf(r pods.Record) Pod {
+	name := strings.TrimPrefix(r.Title(), policy.NamespaceOf(r.Labels)+"/")
+	return Pod{Name: name, Addrs: r.Addrs, Labels: r.Labels, Created: r.Created.UTC()}
+}
+
+// Model returns the pod as policy knows it. The error names the labels that were meant to name a port, and do not.
+func (p Pod) Model() (*policy.Pod, error) {
+	model := &policy.Pod{
+		ID:      policy.ID{Namespace: policy.NamespaceOf(p.Labels), Name: p.Name},
+		Labels:  policy.LabelsOf(p.Labels),
+		Addrs:   p.Addrs,
+		Created: p.Created,
+	}
+	var errs []error
+	for _, label := range model.Labels {
+		name, namesPort := strings.CutPrefix(label.Key, portLabel)
+		if !namesPort {
+			continue
+		}
+		if port, ok := parsePort(name, label.Value); ok {
+			model.Ports = append(model.Ports, port)
+		} else {
+			errs = append(errs, fmt.Errorf("the label %q of pod %q names no port; give it a value such as 80 or 53.udp",
+				label.Key, p.Name))
+		}
+	}
+	return model, errors.Join(errs...)
+}
+
+func parsePort(name, value string) (policy.NamedPort, bool) {
+	digits, protocol, hasProtocol := strings.Cut(value, ".")
+	number, err := strconv.ParseUint(digits, 10, 16)
+	port := policy.NamedPort{Name: name, Protocol: svc.TCP, Number: uint16(number)}
+	if err == nil && hasProtocol {
+		err = port.Protocol.UnmarshalText([]byte(protocol))
+	}
+	return port, err == nil && number > 0 && name != ""
+}
