@@ -16,10 +16,9 @@ import (
 // A podPublisher keeps the node's pods in etcd while a policy exists or a census asks for them, and otherwise keeps
 // them out of it.
 type podPublisher struct {
-	in     PolicyInputs
-	etcd   *etcdPolicy
-	asked  *publish.Value[bool]
-	stored etcd.Published
+	in    PolicyInputs
+	etcd  *etcdPolicy
+	asked *publish.Value[bool]
 	// labels reports the pods that policy cannot see as they are meant.
 	labels  *health.Part
 	watcher *loop.Task
@@ -33,11 +32,11 @@ func newPodPublisher(env *loop.Env, e *etcdPolicy, in PolicyInputs) *podPublishe
 	p.writer = env.New(loop.Options{
 		Name:   "published-pods",
 		Part:   env.Health.Warning("policies"),
-		Inputs: []publish.Source{in.Wanted, &e.demand.Value, &p.stored.Map},
+		Inputs: []publish.Source{in.Wanted, &e.demand.Value},
 		Sync:   p.sync,
 	})
 	in.Pods.Notify(func() {
-		if p.stored.Extent() == publish.Complete {
+		if in.Wanted.Last() && p.asked.Last() {
 			p.writer.Wake()
 		}
 	})
@@ -50,7 +49,7 @@ func (p *podPublisher) Run(ctx context.Context) error {
 
 func (p *podPublisher) watch(ctx context.Context) error {
 	if p.in.Wanted.Last() && p.asked.Last() {
-		p.etcd.store.WatchPublished(ctx, p.in.State.ID, &p.stored)
+		p.etcd.store.WatchPublished(ctx, p.in.State.ID, p.writer.Wake)
 	}
 	return loop.ErrWaiting
 }
@@ -62,7 +61,7 @@ func (p *podPublisher) sync(ctx context.Context) error {
 		p.labels.Set(nil)
 		return p.etcd.store.Withdraw(ctx, p.in.State.ID)
 	}
-	if p.stored.Extent() != publish.Complete || p.in.Pods.Extent() == publish.Unknown {
+	if !wanted || !demand.pods || p.in.Pods.Extent() == publish.Unknown {
 		return loop.ErrWaiting
 	}
 	records, pods := p.in.Pods.All(), map[string]etcd.Pod{}
@@ -72,7 +71,7 @@ func (p *podPublisher) sync(ctx context.Context) error {
 		_, err := pods[veth].Model()
 		badLabel = cmp.Or(badLabel, err)
 	}
-	err := p.etcd.store.Publish(ctx, p.in.State.ID, pods, demand.census, p.stored.All())
+	err := p.etcd.store.Publish(ctx, p.in.State.ID, pods, demand.census)
 	if errors.Is(err, etcd.ErrTooLarge) {
 		badLabel, err = err, nil
 	}

@@ -145,6 +145,7 @@ func TestPodsArePublishedAndWatchedOnlyWhileThereIsAPolicy(t *testing.T) {
 	node, _ := a.Inventory().Nodes.Get(b.subnet.String())
 	looptest.Want(t, "b's label", node.Labels.Get("kubernetes.io/hostname"), "b")
 
+	await(t, "both nodes have published", func() bool { return len(e.Dump(t, e.Keys.Pods())) == 3 })
 	before := e.Put(t, "/elsewhere", "")
 	b.addPod("web", subnet.Gateway(b.subnet).Next().Next())
 	await(t, "a sees the new pod", a.seesPods("shop/api", "shop/web"))

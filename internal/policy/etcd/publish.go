@@ -1,6 +1,7 @@
 package etcd
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -11,7 +12,6 @@ import (
 
 	"twill/internal/control/store"
 	"twill/internal/node/statefile"
-	"twill/internal/reconcile/publish"
 	"twill/subnet"
 )
 
@@ -32,45 +32,35 @@ type marker struct {
 // ErrTooLarge reports a pod that was left out while the others were published.
 var ErrTooLarge = errors.New("its labels take more than 64 KiB, so no other node's policy can pick it; remove some")
 
-// Published is what the store holds of one node's pods, by key.
-type Published = publish.MapVar[string, string]
-
 func (s *Store) folder(node subnet.NodeID) string { return s.keys.Pods() + string(node) + "/" }
 
-// WatchPublished keeps a copy of what a node has published, until the context ends. The copy is unknown while it is stale.
-func (s *Store) WatchPublished(ctx context.Context, node subnet.NodeID, to *Published) {
-	defer to.Replace(nil, publish.Unknown)
-	s.store.Mirror(ctx, store.Folder(s.folder(node)), func(c store.Change) {
-		put := map[string]string{}
-		for _, kv := range c.Put {
-			put[string(kv.Key)] = string(kv.Value)
-		}
-		if c.Full {
-			to.Replace(put, publish.Complete)
-		} else {
-			to.Apply(publish.Change[string, string]{Put: put, Deleted: c.Deleted, Extent: publish.Complete})
-		}
-	}, func(err error) {
-		if err != nil {
-			to.Replace(nil, publish.Unknown)
-		}
-	})
+// WatchPublished calls changed whenever what a node has published may have changed, until the context ends.
+func (s *Store) WatchPublished(ctx context.Context, node subnet.NodeID, changed func()) {
+	// The watch of the policies reports the same failures.
+	s.store.Mirror(ctx, store.Folder(s.folder(node)), func(store.Change) { changed() }, func(error) {})
 }
 
 // Publish writes the difference between a node's pods, by their veths' names, and what it has published. The marker
 // comes last, and answers a census.
-func (s *Store) Publish(ctx context.Context, node subnet.NodeID, pods map[string]Pod, census int64, have map[string]string) error {
+func (s *Store) Publish(ctx context.Context, node subnet.NodeID, pods map[string]Pod, census int64) error {
+	kvs, _, err := s.store.List(ctx, store.Folder(s.folder(node)))
+	if err != nil {
+		return err
+	}
+	stale := map[string][]byte{}
+	for _, kv := range kvs {
+		stale[string(kv.Key)] = kv.Value
+	}
 	var (
 		puts    []clientv3.Op
 		skipped []error
 	)
-	stale := maps.Clone(have)
 	put := func(name string, value []byte) {
 		key := s.folder(node) + name
-		delete(stale, key)
-		if have[key] != string(value) {
+		if !bytes.Equal(stale[key], value) {
 			puts = append(puts, clientv3.OpPut(key, string(value)))
 		}
+		delete(stale, key)
 	}
 	for _, veth := range slices.Sorted(maps.Keys(pods)) {
 		switch value, err := podFormat.Encode(pods[veth]); {
