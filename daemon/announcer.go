@@ -44,6 +44,7 @@ func (a *announcer) Run(ctx context.Context) error {
 	return loop.RunAll(ctx, a.loop.Run, func(ctx context.Context) error {
 		defer time.AfterFunc(bootPatience, watchdog.Systemd.Ready).Stop()
 		watchdog.Systemd.Watch(ctx, a.env.Alive)
+		<-ctx.Done() // Without a watchdog, Watch returns at once.
 		return nil
 	})
 }
