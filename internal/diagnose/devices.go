@@ -57,13 +57,15 @@ func (n *Node) CheckUplink(family subnet.Family) *Finding {
 			Fix("Bring it back, or name another with --iface")
 	}
 	addrs, _ := kernel.Addresses(link)
+	// On a routed fabric the address is on another link than the one that its packets leave by.
+	all, _ := kernel.NodeAddresses()
 	switch state := link.Attrs().OperState; {
 	case !IsUp(link):
 		return Found(UplinkDown, "The uplink %s is down", uplink.Name).Seen("`ip link show %s` has no UP flag", uplink.Name).
 			Fix("Set it up", Shell("ip link set %s up", uplink.Name))
 	case state != netlink.OperUp && state != netlink.OperUnknown:
 		return Found(UplinkDown, "The uplink %s has no carrier", uplink.Name).Seen("Its state is %s", state).Fix("Check its cable and its switch port")
-	case !slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return p.Addr() == uplink.Addr }):
+	case !slices.ContainsFunc(all, func(a kernel.NodeAddress) bool { return a.Prefix.Addr() == uplink.Addr }):
 		return Found(WrongAddress, "Peers know this node by %s, which %s no longer has", uplink.Addr, uplink.Name).
 			Seen("`ip address show %s` has %v", uplink.Name, addrs).Fix("Give the address back, or let the daemon run, which publishes the new one")
 	}

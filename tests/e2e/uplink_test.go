@@ -20,6 +20,10 @@ func TestTheAddressAndMTUAreThoseOfTheWayToPeers(t *testing.T) {
 		"a floating secondary":        {dhcp + "ip addr add 192.0.2.100/24 dev eth0", nil, "192.0.2.1 on eth0, MTU 1450"},
 		"the same, with a named link": {dhcp + "ip addr add 192.0.2.100/32 dev eth0", []string{"--iface", "eth0"}, "192.0.2.1 on eth0, MTU 1450"},
 		"a route with an MTU":         {"ip route change 192.0.2.0/24 dev eth0 src 192.0.2.1 mtu 1400", nil, "192.0.2.1 on eth0, MTU 1350"},
+		"an address on a wider link": {
+			"ip link add wide mtu 9000 up type bridge; ip addr add 192.0.2.100/32 dev wide; ip route change 192.0.2.0/24 dev eth0 src 192.0.2.100",
+			nil, "192.0.2.100 on eth0, MTU 1450",
+		},
 		"an address on the loopback": {
 			"ip addr add 192.0.2.100/32 dev lo; ip route change 192.0.2.0/24 dev eth0 src 192.0.2.100", nil, "192.0.2.100 on eth0, MTU 1450",
 		},
@@ -37,6 +41,10 @@ func TestTheAddressAndMTUAreThoseOfTheWayToPeers(t *testing.T) {
 			}
 			labtest.Start(t, peer)
 			labtest.ReachPod(t, labtest.Pod(t, peer, "far").Host, labtest.Pod(t, n, "near").Host)
+			labtest.Eventually(t, func() error {
+				_, err := n.Twill("doctor")
+				return err
+			})
 		})
 	}
 }

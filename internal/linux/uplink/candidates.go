@@ -128,13 +128,15 @@ func (c candidate) egress(store []netip.Addr) (link *netlink.LinkAttrs, mtu int)
 		}
 	}
 	link = c.link
-	if c.carriesNothing() {
+	// A route may name the address of another link as its source.
+	way := slices.IndexFunc(routes, func(r netlink.Route) bool { return kernel.Addr(r.Src) == addr })
+	if way < 0 && c.carriesNothing() {
 		// Routed fabrics keep a node's address on such a link, and lead it out by the default route.
-		routes = append(routes, defaultRoutes(addr)...)
-		if len(routes) > 0 {
-			if out, err := netlink.LinkByIndex(firstLink(routes[0])); err == nil {
-				link = out.Attrs()
-			}
+		routes, way = append(routes, defaultRoutes(addr)...), 0
+	}
+	if way >= 0 && way < len(routes) {
+		if out, err := netlink.LinkByIndex(firstLink(routes[way])); err == nil {
+			link = out.Attrs()
 		}
 	}
 	if i := slices.IndexFunc(routes, func(r netlink.Route) bool { return firstLink(r) == link.Index }); i >= 0 && routes[i].MTU > 0 {
