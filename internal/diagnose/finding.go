@@ -54,6 +54,7 @@ const (
 // The faults between nodes.
 const (
 	PeerDown      Code = "peer-down"
+	BehindNAT     Code = "behind-nat"
 	TunnelBlocked Code = "tunnel-blocked"
 	MTUBlackHole  Code = "mtu-black-hole"
 	Fragmented    Code = "tunnel-fragments"

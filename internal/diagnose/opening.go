@@ -7,6 +7,7 @@ import (
 
 	"twill/internal/netfilter/simulate"
 	"twill/subnet"
+	"twill/svc"
 )
 
 // Listing returns the command that shows a rule.
@@ -46,7 +47,36 @@ func (n *Node) Blocked(hook simulate.Hook, v simulate.Verdict) *Finding {
 	if c.Comment != "" {
 		f.Seen("Its comment is %q", c.Comment)
 	}
-	return f.Seen("`%s` shows it", Listing(c)).Fix("Let it pass, and save that in the firewall's own config", opening(c, hook, p, port, ranges)...)
+	commands := opening(c, hook, p, port, ranges)
+	if hook == simulate.Input && port != 0 && !p.Outer && r.Network.Contains(p.From.Addr()) {
+		f.Summary += " from pods to the node"
+		commands = openingToPods(c, p, r.Network)
+	}
+	return f.Seen("`%s` shows it", Listing(c)).Fix("Let it pass, and save that in the firewall's own config", commands...)
+}
+
+// openingToPods returns the commands that open a port of the node to the pod network, and to no one else.
+func openingToPods(c simulate.Cause, p simulate.Packet, pods netip.Prefix) (commands []string) {
+	add := func(format string, words ...any) { commands = append(commands, Shell(format, words...)) }
+	port, protocols := p.To.Port(), []svc.Protocol{p.Protocol}
+	if port == 53 {
+		protocols = []svc.Protocol{svc.UDP, svc.TCP}
+	}
+	if c.Owner == simulate.Firewalld {
+		return opening(c, simulate.Input, p, 0, []netip.Prefix{pods})
+	}
+	for _, protocol := range protocols {
+		switch {
+		case c.Owner == simulate.UFW:
+			add("ufw allow from %v to any port %v proto %v", pods, port, protocol)
+		case c.Program != "":
+			add("%v -t %v -I %v -s %v -p %v --dport %v -j ACCEPT", c.Program, c.Table, c.Chain, pods, protocol, port)
+		default:
+			ip := map[bool]string{true: "ip", false: "ip6"}[pods.Addr().Is4()]
+			add("nft insert rule %v %v %v %v saddr %v %v dport %v accept", c.Family, c.Table, c.Chain, ip, pods, protocol, port)
+		}
+	}
+	return commands
 }
 
 // opening returns the commands that let a port, or what comes from and goes to some ranges, past a rule.

@@ -114,3 +114,43 @@ func TestAFullDiskEndsOnlyTheServerAndOnlyForAWhile(t *testing.T) {
 		return nil
 	})
 }
+
+// awaitDoctor waits until the doctor's text on a node has some words.
+func awaitDoctor(t *testing.T, n *lab.Node, want string) {
+	t.Helper()
+	labtest.Eventually(t, func() error {
+		var out strings.Builder
+		cmd := n.Command("doctor")
+		cmd.Stdout = &out
+		err := n.Do(cmd.Run)
+		if err == nil || !strings.Contains(strings.Join(strings.Fields(out.String()), " "), want) {
+			return fmt.Errorf("want a failure and %q in: %s", want, &out)
+		}
+		return nil
+	})
+}
+
+func TestDoctorNamesNATOnBothItsSides(t *testing.T) {
+	b := newBed(t, lab.IPv4)
+	first, token := b.first(t)
+	inside := b.Machine(t)
+	labtest.Script(t, b.Router, first, `ip address add 172.31.0.1/24 dev lan; sysctl net.ipv4.ip_forward=1
+		nft 'add table ip home; add chain ip home out { type nat hook postrouting priority 100; }
+		add rule ip home out ip saddr 172.31.0.5 masquerade
+		add chain ip home in { type filter hook forward priority 0; }; add rule ip home in ip daddr 172.31.0.5 ct state new drop'`)
+	labtest.Script(t, inside.Host, inside, `sysctl net.ipv4.conf.all.accept_redirects=0 net.ipv4.conf.eth0.accept_redirects=0
+		ip -4 address flush dev eth0; ip address add 172.31.0.5/24 dev eth0; ip route replace default via 172.31.0.1`)
+	up(t, inside, "join", token)
+	awaitDoctor(t, inside, "This node seems to be behind NAT")
+	awaitDoctor(t, first, inside.Name+" seems to be behind NAT")
+	awaitDoctor(t, first, "--public-ip")
+}
+
+func TestDoctorSeesAFirewallBeforeTheStore(t *testing.T) {
+	b := newBed(t, lab.IPv4)
+	first, token := b.first(t)
+	b.join(t, token)
+	labtest.Script(t, first.Host, first, `nft 'add table inet theirs; add chain inet theirs in { type filter hook input priority 0; }
+		add rule inet theirs in iifname eth0 tcp dport 7117 ct state new drop'`)
+	awaitDoctor(t, first, "A firewall drops TCP port 7117")
+}

@@ -119,6 +119,8 @@ var faults = []fault{
 		want: diagnose.ForeignDrop, says: `rule 2 of chain "theirs"`, to: "to-far", at: trace.Firewall, cured: true},
 	{name: "firewalld", here: firewalld, want: diagnose.ForeignDrop, says: "firewall-cmd --permanent --zone=trusted --add-source=10.244.0.0/16", to: "FARPOD:8080", at: trace.Firewall},
 	{name: "ufw", here: ufw, want: diagnose.ForeignDrop, says: "ufw allow 8472/udp", to: "to-far", at: trace.Firewall},
+	{name: "pods' DNS blocked", here: chain("input", "udp dport 53 drop"), want: diagnose.ForeignDrop, says: "ip saddr 10.244.0.0/16 udp dport 53", cured: true},
+	{name: "pods' DNS blocked by iptables", here: "iptables-nft -A INPUT -i cni0 -p udp -j REJECT", want: diagnose.ForeignDrop, says: "-s 10.244.0.0/16 -p tcp --dport 53", cured: true},
 	{name: "Docker", stop: true, here: docker, want: diagnose.ForeignDrop, says: "-I DOCKER-USER", to: "to-far", at: trace.Firewall, cured: true},
 
 	{name: "dead node", there: "ip link set eth0 down", want: diagnose.PeerDown, says: "node-2", to: "to-far", at: trace.Wire},
@@ -162,7 +164,7 @@ var faults = []fault{
 
 	{name: "IPVS cleared", engine: "ipvs", stop: true, here: "ipvsadm -C", want: diagnose.WrongIPVS, to: "to-far", at: trace.DNAT},
 	{name: "IPVS's policy rule deleted", engine: "ipvs", stop: true, here: "ip rule del table 7116", want: diagnose.WrongRoute, to: "to-far", at: trace.Route},
-	{name: "input chain before IPVS", engine: "ipvs", here: chain("input", "iifname cni0 drop"), want: diagnose.ForeignDrop, says: "on its way into IPVS", to: "to-far", at: trace.Firewall, cured: true},
+	{name: "input chain before IPVS", engine: "ipvs", here: chain("input", "iifname cni0 meta l4proto tcp drop"), want: diagnose.ForeignDrop, says: "on its way into IPVS", to: "to-far", at: trace.Firewall, cured: true},
 }
 
 func (s *scene) restart(flags ...string) {

@@ -38,7 +38,27 @@ func (e *exam) blocked(ctx context.Context, p peer, found func(diagnose.Code, st
 	if backend.Type == subnet.WireGuard {
 		f.Seen("WireGuard is as silent to a node whose key or PSK it does not know")
 	}
-	return f.Fix(fmt.Sprintf("Open %s between the nodes, in both directions, in their firewalls and the network's, and forward it at any NAT between them. Run `twill doctor` there too", port))
+	return f.Fix(fmt.Sprintf("Open %s between the nodes, in both directions, in their firewalls and the network's, "+
+		"and forward it at any NAT between them, whose address the node behind it needs as --public-ip. Run `twill doctor` there too", port))
+}
+
+// looksTranslated reports whether one node is known by a private address, and another by a public one.
+func looksTranslated(inside, outside netip.Addr) bool {
+	carriers := netip.MustParsePrefix("100.64.0.0/10")
+	isPrivate := func(addr netip.Addr) bool { return addr.IsPrivate() || carriers.Contains(addr) }
+	return isPrivate(inside) && !isPrivate(outside)
+}
+
+// behindNAT completes a finding about a node whose address means nothing to another.
+func (e *exam) behindNAT(f *diagnose.Finding, inside, outside netip.Addr) *diagnose.Finding {
+	f.Seen("One node is known by the private address %s, and the other by the public address %s", inside, outside)
+	family := subnet.FamilyOf(inside)
+	if e.node.Network.Backend.PortOf(family) == 0 {
+		return f.Fix("This backend does not cross NAT, so use vxlan or wireguard")
+	}
+	setting := map[subnet.Family]string{subnet.IPv4: "--public-ip", subnet.IPv6: "--public-ipv6"}[family]
+	return f.Fix(fmt.Sprintf("Give the node at %s the NAT's address with %s, and have the NAT forward %s to it. "+
+		"Or link the machines by a VPN, and name its interface with --iface", inside, setting, e.node.TunnelPort(family)))
 }
 
 // policyRouteTo returns the link and the table of the route to an address, unless that is the main table.

@@ -142,7 +142,7 @@ var order = []diagnose.Code{
 	diagnose.SubnetLost, diagnose.RivalRuns, diagnose.ForwardingOff, diagnose.BridgeDevice, diagnose.TunnelDevice, diagnose.WrongRoute, diagnose.TunnelEntry,
 	diagnose.ReversePath, diagnose.ForeignDrop, diagnose.WrongRules, diagnose.WrongIPVS, diagnose.BridgeFilterOff, diagnose.PodLink, diagnose.HairpinOff,
 	diagnose.RivalConf, diagnose.CNIFiles, diagnose.ConntrackFull, diagnose.NeighboursFull, diagnose.CertificateEnd, diagnose.DaemonDown,
-	diagnose.PeerDown, diagnose.TunnelBlocked, diagnose.MTUBlackHole, diagnose.ProtocolLost, diagnose.StoreUnwell, diagnose.DaemonProblem,
+	diagnose.BehindNAT, diagnose.PeerDown, diagnose.TunnelBlocked, diagnose.MTUBlackHole, diagnose.ProtocolLost, diagnose.StoreUnwell, diagnose.DaemonProblem,
 	diagnose.FewAddresses, diagnose.RuntimeFolder, diagnose.MissingScheduler, diagnose.RivalRules, diagnose.PodMTU, diagnose.Fragmented,
 }
 

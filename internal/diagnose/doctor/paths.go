@@ -6,9 +6,11 @@ import (
 	"slices"
 	"time"
 
+	"twill/internal/control/cluster"
 	"twill/internal/diagnose"
 	"twill/internal/diagnose/trace"
 	"twill/internal/ipmath"
+	"twill/internal/linux/kernel"
 	"twill/internal/node/pods"
 	"twill/subnet"
 	"twill/svc"
@@ -83,6 +85,29 @@ func (e *exam) tracePaths(n *diagnose.Node) (found []*diagnose.Finding, _ error)
 		for _, r := range routes[:min(len(routes), 4*sampleServices)] {
 			try(someone(own), r.Frontend)
 		}
+		if e.status != nil && e.status.DNS != nil {
+			try(someone(own), svc.Frontend{Addr: netip.AddrPortFrom(subnet.Gateway(own), 53), Protocol: svc.UDP})
+		}
+	}
+	for _, at := range serverPorts(n) {
+		for _, p := range e.peers {
+			if p.PublicIP.Is4() == at.Addr.Addr().Is4() {
+				try(p.PublicIP, at)
+			}
+		}
 	}
 	return found, nil
+}
+
+// serverPorts returns where every other node must reach this one, if it is one of twill's servers.
+func serverPorts(n *diagnose.Node) (ports []svc.Frontend) {
+	listeners := kernel.Listeners()
+	for _, uplink := range n.Underlay {
+		for _, port := range []uint16{cluster.ControlPort, cluster.StorePort} {
+			if at := (svc.Frontend{Addr: netip.AddrPortFrom(uplink.Addr, port)}); slices.ContainsFunc(listeners, func(l kernel.Listener) bool { return l.Answers(at) }) {
+				ports = append(ports, at)
+			}
+		}
+	}
+	return ports
 }

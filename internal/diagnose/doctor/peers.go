@@ -157,9 +157,14 @@ func (e *exam) examinePeer(ctx context.Context, p peer) (*PeerProbes, *diagnose.
 	case len(r.Overlay.alive()) == 0 && table != 0 && link != uplink.Name:
 		return r, found(diagnose.WrongRoute, "Routing table %d takes the tunnel's packets for %s", table, p.name).Seen("It sends them by %s, as a VPN's table does", link).
 			Fix("Put that node's address ahead of the table's rule", diagnose.Shell("ip -%d rule add priority 1 to %s table main", subnet.FamilyOf(p.PublicIP), p.PublicIP))
+	case len(r.Overlay.alive()) == 0 && len(r.Underlay.alive()) > 0 && looksTranslated(uplink.PublicIP, p.PublicIP):
+		return r, e.behindNAT(found(diagnose.BehindNAT, "This node seems to be behind NAT, and %s cannot send to it", p.name), uplink.PublicIP, p.PublicIP)
+	case len(r.Overlay.alive()) == 0 && len(r.Underlay.alive()) == 0 && looksTranslated(p.PublicIP, uplink.PublicIP):
+		return r, e.behindNAT(found(diagnose.BehindNAT, "%s seems to be behind NAT, unless it is down", p.name), p.PublicIP, uplink.PublicIP)
 	case len(r.Overlay.alive()) == 0 && len(r.Underlay.alive()) == 0:
 		return r, found(diagnose.PeerDown, "%s is down or cut off", p.name).
-			Fix("Check that the machine runs, and that it has a way to this one. A firewall that drops the tunnel, ICMP and port 7120 all at once looks the same. " +
+			Fix("Check that the machine runs, and that it has a way to this one. A firewall that drops the tunnel, ICMP and port 7120 all at once looks the same, " +
+				"and so does a node behind NAT that lacks --public-ip. " +
 				"A node that is gone for good should be removed from the cluster")
 	case len(r.Overlay.alive()) == 0:
 		return r, e.blocked(ctx, p, found)
