@@ -4,6 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -37,13 +41,44 @@ func newBackupCommand() *cobra.Command {
 		case args[0] == "-":
 			_, err = cmd.OutOrStdout().Write(text)
 		default:
-			_, err = statefile.Write(args[0], text, 0o600)
+			err = writeBackup(args[0], text)
 		}
 		if nodes, services := backup.Counts(); err == nil {
 			cmd.PrintErrf("Saved %d nodes and %d services.\n", nodes, services)
 		}
 		return err
 	})
+}
+
+// writeBackup follows links, and replaces nothing but an empty file or an earlier backup.
+func writeBackup(path string, text []byte) error {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+	case err != nil:
+		return err
+	case !info.Mode().IsRegular():
+		return fmt.Errorf("%s is not an ordinary file; name one, or - for standard output", path)
+	case info.Size() > 0 && !beginsAsBackup(path):
+		return fmt.Errorf("%s exists and is not a backup; name another file, or remove that one first", path)
+	default:
+		if path, err = filepath.EvalSymlinks(path); err != nil {
+			return err
+		}
+	}
+	_, err = statefile.Write(path, text, 0o600)
+	return err
+}
+
+// beginsAsBackup also takes one that was cut short, or that a later release wrote.
+func beginsAsBackup(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	start, _ := io.ReadAll(io.LimitReader(file, 256)) // What cannot be read is no backup.
+	return regexp.MustCompile(`^\s*\{\s*"version":\s*\d+,\s*"taken":`).Match(start)
 }
 
 func newRestoreCommand() *cobra.Command {

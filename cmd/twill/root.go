@@ -8,6 +8,7 @@ func newRoot() *cobra.Command {
 		Short: "A flat network for containers across machines, with service routing",
 		Long: "Twill gives containers a flat network across machines and routes their service addresses.\n\n" +
 			"Every flag can also be set in the environment: --state-dir as TWILL_STATE_DIR.",
+		Version:       version(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
@@ -30,6 +31,7 @@ func newRoot() *cobra.Command {
 		}
 	}
 	root.AddCommand(newVersionCommand(), newManualCommand(), newIdleCommand(), newFindServerCommand(), newConnectionTopic())
+	root.SetVersionTemplate("{{.Version}}\n")
 	addUsualAliases(root)
 	hideConnectionFlags(root, connectionFlags())
 	return root

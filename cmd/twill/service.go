@@ -12,7 +12,7 @@ import (
 )
 
 func newServiceCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "service", Short: "Manage the cluster's services", Aliases: []string{"services"}}
+	cmd := &cobra.Command{Use: "service", Short: "Manage the cluster's services", Aliases: []string{"services", "svc"}}
 	cmd.AddCommand(newServiceCreateCommand(), newServiceUpdateCommand(), newServiceDeleteCommand(), newServiceListCommand(), newServiceShowCommand())
 	return cmd
 }

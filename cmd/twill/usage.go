@@ -37,7 +37,7 @@ func explainArgs(cmd *cobra.Command) {
 			}
 		}
 		withoutFlags := regexp.MustCompile(`\[--.*?\]`).ReplaceAllString(cmd.Use, "")
-		required := regexp.MustCompile(` [A-Z][A-Z|=]*\b`).FindAllString(withoutFlags, -1)
+		required := regexp.MustCompile(` [A-Z][A-Z=]*\b`).FindAllString(withoutFlags, -1)
 		if len(args) >= len(required) {
 			return fmt.Errorf("an argument is missing; %s", usage)
 		}
@@ -154,9 +154,9 @@ func parseDuration(text string) (time.Duration, error) {
 	return total, nil
 }
 
-// addUsualAliases lets the verbs of other tools list and delete.
+// addUsualAliases lets the verbs of other tools list, show and delete.
 func addUsualAliases(cmd *cobra.Command) {
-	for _, verbs := range [][]string{{"list", "ls"}, {"delete", "remove", "revoke", "rm"}} {
+	for _, verbs := range [][]string{{"list", "ls"}, {"show", "get", "describe"}, {"delete", "remove", "revoke", "rm"}} {
 		if !slices.Contains(verbs, cmd.Name()) {
 			continue
 		}

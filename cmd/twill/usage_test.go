@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -11,8 +12,11 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"twill/internal/control/store"
 	"twill/internal/lab/etcdtest"
@@ -49,6 +53,9 @@ func TestMistakesGetAUsefulAnswer(t *testing.T) {
 		"token create --ttl 999999w": "such as 90s",
 		"status":                     "run `twill init` or `twill join`",
 		"service create --help":      "twill help connection",
+		"--version":                  version() + "\nstatus 0",
+		"svc get":                    "usage: twill service show NAME",
+		"pods label web":             "KEY=VALUE is missing",
 		"help connection":            "--etcd-cafile",
 	} {
 		if got := twill(t.Context(), nil, strings.Fields(line)...); !strings.Contains(got, want) {
@@ -179,5 +186,52 @@ func TestALabelKeepsToItsRow(t *testing.T) {
 	p.table(podRows(pods.Record{Labels: map[string]string{"a": "b\nc\x1b"}}))
 	if got := p.String(); strings.Count(got, "\n") != 2 || !strings.Contains(got, `a="b\nc\x1b"`) {
 		t.Errorf("got %q", got)
+	}
+}
+
+func TestANetworkMayNotHoldANode(t *testing.T) {
+	e := etcdtest.Start(t, `{"Network":"10.244.0.0/16","Backend":{"Type":"vxlan"}}`)
+	t.Setenv("TWILL_ETCD_ENDPOINTS", e.Endpoints()[0])
+	t.Setenv("TWILL_ETCD_PREFIX", string(e.Keys))
+	lease := clientv3.OpPut(e.Keys.Leases()+"10.244.1.0-24", `{"PublicIP":"10.245.0.1","BackendType":"vxlan"}`)
+	if err := e.Write(t.Context(), lease); err != nil {
+		t.Fatal(err)
+	}
+	for _, step := range []struct{ flags, want string }{
+		{"--service-network 10.245.0.0/24", "holds 10.245.0.1, the address of a node"},
+		{"--network 10.244.0.0/15", "holds 10.245.0.1, the address of a node"},
+		{"--service-network 10.245.0.0/24 --force", "status 0"},
+	} {
+		if got := twill(t.Context(), nil, strings.Fields("network set "+step.flags)...); !strings.Contains(got, step.want) {
+			t.Errorf("with %s: got %q, want %q", step.flags, got, step.want)
+		}
+	}
+}
+
+func TestABackupReplacesOnlyABackup(t *testing.T) {
+	e := etcdtest.Start(t, `{"Network":"10.244.0.0/16"}`)
+	t.Setenv("TWILL_ETCD_ENDPOINTS", e.Endpoints()[0])
+	t.Setenv("TWILL_ETCD_PREFIX", string(e.Keys))
+	t.Setenv("TWILL_STATE_DIR", t.TempDir())
+	t.Chdir(t.TempDir())
+	const notes = `{"version":1,"mine":true}`
+	err := errors.Join(os.WriteFile("notes", []byte(notes), 0o600), os.WriteFile("empty", nil, 0o644), os.Symlink("empty", "link"),
+		os.Mkdir("folder", 0o700), syscall.Mkfifo("pipe", 0o600))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, step := range []struct{ path, want string }{
+		{"new", "status 0"}, {"new", "status 0"}, {"link", "status 0"},
+		{"notes", "is not a backup"}, {"folder", "is not an ordinary file"}, {"pipe", "is not an ordinary file"},
+	} {
+		if got := twill(t.Context(), nil, "backup", step.path); !strings.Contains(got, step.want) {
+			t.Errorf("to %s: got %q, want %q", step.path, got, step.want)
+		}
+	}
+	if text, _ := os.ReadFile("notes"); string(text) != notes {
+		t.Errorf("the other file now holds %s", text)
+	}
+	if text, _ := os.ReadFile("empty"); !bytes.Contains(text, []byte(`"taken"`)) {
+		t.Errorf("the link's target holds %q", text)
 	}
 }

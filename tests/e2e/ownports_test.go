@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"testing"
 
@@ -69,4 +70,15 @@ func TestAHostPortBesideAServiceWithTheNodesAddress(t *testing.T) {
 		b.Delete(t, "ingress")
 		labtest.AwaitServers(t, b.Router, lab.At(svc.TCP, n.Addrs[0], 80), "controller")
 	})
+}
+
+func TestAServiceNetworkMayNotHoldTheStore(t *testing.T) {
+	t.Parallel()
+	labtest.NeedEngine(t, "nftables")
+	b := labtest.New(t, 1, labtest.On("nftables", lab.IPv4))
+	if b.Kube != nil {
+		t.Skip("the API server has the service network")
+	}
+	_, err := b.Nodes[0].Twill("network", "set", "--service-network", "192.0.2.128/25")
+	labtest.Contains(t, fmt.Sprint(err), "holds 192.0.2.254, the address of the store")
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -164,9 +165,43 @@ func SetNetwork(ctx context.Context, s *store.Store, whole []byte, e NetworkEdit
 		if force {
 			return text, nil
 		}
+		if err := checkMachinesStayOutside(ctx, s, config); err != nil {
+			return nil, err
+		}
 		return text, checkServicesFit(ctx, s, config)
 	})
 	return config, err
+}
+
+// checkMachinesStayOutside refuses a range that would take a node's address or the store's. Nodes that are cut off
+// from the store would never hear of the config that corrects it.
+func checkMachinesStayOutside(ctx context.Context, s *store.Store, config subnet.Config) error {
+	held, _, err := leases.New(s).Census(ctx)
+	if err != nil {
+		return err
+	}
+	owners := map[netip.Addr]string{}
+	for _, l := range held {
+		for _, b := range l.Blocks {
+			owners[b.PublicIP] = "a node"
+		}
+	}
+	hosts, _ := store.Settings{Endpoints: s.Endpoints()}.Hosts() // The store was opened with them.
+	for _, hostPort := range hosts {
+		host, _, _ := net.SplitHostPort(hostPort)
+		addrs, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // A name that does not resolve is in no range.
+		for _, addr := range addrs {
+			owners[addr.Unmap()] = "the store"
+		}
+	}
+	for _, addr := range slices.SortedFunc(maps.Keys(owners), netip.Addr.Compare) {
+		for _, p := range slices.Concat(config.Networks(), config.ServiceNetworks()) {
+			if p.Contains(addr) {
+				return fmt.Errorf("%s holds %s, the address of %s, which would be cut off; choose another range, or pass --force", p, addr, owners[addr])
+			}
+		}
+	}
+	return nil
 }
 
 func checkServicesFit(ctx context.Context, s *store.Store, config subnet.Config) error {
