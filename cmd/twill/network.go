@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"strconv"
 
@@ -13,6 +14,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"twill/internal/control/store"
+	"twill/internal/node/layout"
+	"twill/internal/node/localapi"
 	"twill/internal/provision/setup"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
@@ -79,6 +82,7 @@ func newNetworkSetCommand() *cobra.Command {
 		}
 		stored, _ := leases.New(s).Config(cmd.Context()) // The write is done, and only the notes need this.
 		noteIgnoredFields(cmd, stored)
+		noteIdleMTU(cmd, config.Backend.MTU)
 		return printNetwork(cmd.OutOrStdout(), config)
 	})
 }
@@ -86,6 +90,20 @@ func newNetworkSetCommand() *cobra.Command {
 func noteIgnoredFields(cmd *cobra.Command, config []byte) {
 	for _, note := range subnet.IgnoredFields(config) {
 		warnf(cmd, "%s", note)
+	}
+}
+
+// noteIdleMTU warns of an MTU that this machine, if it is a node, cannot follow.
+func noteIdleMTU(cmd *cobra.Command, mtu int) {
+	if mtu == 0 {
+		return
+	}
+	status, _ := askDaemon[localapi.Status](cmd, layout.Paths{RunDir: cmd.Flag("run-dir").Value.String()}, localapi.PathStatus)
+	for _, uplink := range status.Uplinks {
+		if link, err := net.InterfaceByName(uplink.Interface); err == nil && link.MTU < mtu {
+			warnf(cmd, "the MTU %d has no effect on this node, since %s carries only %d; raise the MTU of each node's uplink", mtu, link.Name, link.MTU)
+			return
+		}
 	}
 }
 

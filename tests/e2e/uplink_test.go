@@ -60,3 +60,13 @@ func TestAFloatingIPv6AddressIsNotPublished(t *testing.T) {
 		t.Errorf("the node is known as %s, want %s", got, own)
 	}
 }
+
+func TestAnMTUAboveTheUplinksIsWarnedOf(t *testing.T) {
+	t.Parallel()
+	labtest.NeedEngine(t, "nftables")
+	b := labtest.New(t, 1, labtest.On("nftables", lab.IPv4))
+	if b.Kube != nil {
+		t.Skip("the ConfigMap has the network config")
+	}
+	labtest.Contains(t, labtest.Twill(t, b.Nodes[0], "network", "set", "--mtu", "9000"), "eth0 carries only 1500")
+}
