@@ -23,6 +23,7 @@ const (
 	ReversePath      Code = "reverse-path-filter"
 	ReplyAstray      Code = "reply-by-another-link"
 	ForeignDrop      Code = "foreign-drop"
+	Untracked        Code = "untracked"
 	ConntrackFull    Code = "conntrack-full"
 	NeighboursFull   Code = "neighbour-table-full"
 	RivalRuns        Code = "competing-program"

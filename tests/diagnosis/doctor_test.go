@@ -121,6 +121,9 @@ var faults = []fault{
 	{name: "ufw", here: ufw, want: diagnose.ForeignDrop, says: "ufw allow 8472/udp", to: "to-far", at: trace.Firewall},
 	{name: "pods' DNS blocked", here: chain("input", "udp dport 53 drop"), want: diagnose.ForeignDrop, says: "ip saddr 10.244.0.0/16 udp dport 53", cured: true},
 	{name: "pods' DNS blocked by iptables", here: "iptables-nft -A INPUT -i cni0 -p udp -j REJECT", want: diagnose.ForeignDrop, says: "-s 10.244.0.0/16 -p tcp --dport 53", cured: true},
+	{name: "notrack", here: "nft 'add table ip theirs; add chain ip theirs raw { type filter hook prerouting priority -300; }; add rule ip theirs raw ip daddr 10.96.0.0/16 notrack'",
+		want: diagnose.Untracked, says: `chain "raw"`, to: "to-far", at: trace.DNAT},
+	{name: "notrack by iptables", here: "iptables-nft -t raw -A PREROUTING -d 10.96.0.0/16 -j CT --notrack", want: diagnose.Untracked, says: "-t raw -S", to: "to-far", at: trace.DNAT},
 	{name: "Docker", stop: true, here: docker, want: diagnose.ForeignDrop, says: "-I DOCKER-USER", to: "to-far", at: trace.Firewall, cured: true},
 
 	{name: "dead node", there: "ip link set eth0 down", want: diagnose.PeerDown, says: "node-2", to: "to-far", at: trace.Wire},

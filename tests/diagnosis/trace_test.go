@@ -276,3 +276,24 @@ func TestTraceFailsWhereNoAnswerComes(t *testing.T) {
 		}
 	})
 }
+
+func TestTraceFollowsAnotherProgramsRedirect(t *testing.T) {
+	for name, script := range map[string]string{
+		"iptables": "iptables-nft -t nat -A PREROUTING -p tcp --dport 8080 -j REDIRECT --to-ports 3128",
+		"nft":      "nft 'add table ip theirs; add chain ip theirs in { type nat hook prerouting priority -100; }; add rule ip theirs in tcp dport 8080 redirect to 3128'",
+	} {
+		t.Run(name, func(t *testing.T) {
+			labtest.NeedEngine(t, "nftables")
+			labtest.NeedRoot(t)
+			t.Parallel()
+			s := newScene(t, labtest.On("nftables", lab.IPv4))
+			s.sh(s.here.Host, script)
+			args := []string{"trace", "client", s.far.Addrs[0].String() + ":8080"}
+			if path, ended := decode[trace.Trace](s, s.here, args...); !ended || path.Fault().Kind != trace.Socket || path.Fault().To.Port() != 3128 {
+				t.Errorf("want an end at the node's port 3128 in: %s", s.text(s.here, args...))
+			}
+			labtest.Serve(t, s.here.Host, 3128)
+			labtest.Twill(t, s.here, append(args, "--probe")...)
+		})
+	}
+}

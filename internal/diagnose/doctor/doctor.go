@@ -140,7 +140,7 @@ func (e *exam) prepare(ctx context.Context) (err error) {
 var order = []diagnose.Code{
 	diagnose.OldKernel, diagnose.MissingModule, diagnose.UplinkDown, diagnose.DuplicateAddress, diagnose.WrongAddress, diagnose.RangeOverlap,
 	diagnose.SubnetLost, diagnose.RivalRuns, diagnose.ForwardingOff, diagnose.BridgeDevice, diagnose.TunnelDevice, diagnose.WrongRoute, diagnose.TunnelEntry,
-	diagnose.ReversePath, diagnose.ForeignDrop, diagnose.WrongRules, diagnose.WrongIPVS, diagnose.BridgeFilterOff, diagnose.PodLink, diagnose.HairpinOff,
+	diagnose.ReversePath, diagnose.ForeignDrop, diagnose.Untracked, diagnose.WrongRules, diagnose.WrongIPVS, diagnose.BridgeFilterOff, diagnose.PodLink, diagnose.HairpinOff,
 	diagnose.RivalConf, diagnose.CNIFiles, diagnose.ConntrackFull, diagnose.NeighboursFull, diagnose.CertificateEnd, diagnose.DaemonDown,
 	diagnose.BehindNAT, diagnose.PeerDown, diagnose.TunnelBlocked, diagnose.MTUBlackHole, diagnose.ProtocolLost, diagnose.StoreUnwell, diagnose.DaemonProblem,
 	diagnose.FewAddresses, diagnose.RuntimeFolder, diagnose.MissingScheduler, diagnose.RivalRules, diagnose.PodMTU, diagnose.Fragmented,

@@ -72,10 +72,24 @@ func (w *walker) translate(hook simulate.Hook) (forBalancer bool) {
 	default:
 		inside := hook == simulate.Output || w.at.hasPod(w.packet.From.Addr())
 		w.crossing.by = engines.Explain(w.node.Engine, route, inside)
+		w.checkTracked(have)
 		w.toEngine(route, want, have)
 		return w.crossing.by.Means == explain.ByBalancer
 	}
 	return false
+}
+
+// checkTracked ends the trace at another program's rule that keeps a connection from DNAT. A local DNS cache does that
+// on purpose, for an address that it has given the node.
+func (w *walker) checkTracked(have decision) {
+	rule, to := have.Untracked, w.packet.To
+	if rule == nil || rule.Owner == simulate.Twill || w.crossing.by.Means == explain.ByBalancer || to.Port() == 53 && w.packet.Local(to.Addr()) {
+		return
+	}
+	f := diagnose.Found(diagnose.Untracked, "Another program keeps service traffic from conntrack").
+		Seen("A packet for %s is not tracked, by %s, so the kernel does not translate it", w.frontend(), *rule).
+		Seen("`%s` shows it", diagnose.Listing(*rule)).Fix("Narrow that rule, so that it leaves out pods and services")
+	w.add(Hop{Kind: DNAT, Summary: "no DNAT: not tracked", Object: rule.String(), Command: diagnose.Listing(*rule), Fault: f})
 }
 
 // toEngine follows the rules that take hold of a connection for the engine.

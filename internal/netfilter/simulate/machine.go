@@ -31,6 +31,8 @@ type machine struct {
 	registers      [16 + 64]byte
 	unknown, doubt bool
 	lastMap        string
+	// untracks says that it has come to a notrack statement.
+	untracks bool
 }
 
 // An outcome is how a rule ends. Its kind is VerdictContinue if it does not match or decides nothing.
@@ -60,6 +62,9 @@ func (m *machine) chain(name string, depth int) expr.VerdictKind {
 		if o.apply != nil {
 			o.apply()
 		}
+		if m.untracks {
+			m.Untracked = new(m.cause(name, rules[i]))
+		}
 		switch o.Kind {
 		case expr.VerdictAccept:
 			if m.base.Type == nftables.ChainTypeNAT && (m.translated || layout.IsOwnTable(m.base.header.Name)) {
@@ -81,7 +86,7 @@ func (m *machine) chain(name string, depth int) expr.VerdictKind {
 }
 
 func (m *machine) rule(exprs []expr.Any) outcome {
-	m.unknown, m.doubt, m.lastMap = false, false, ""
+	m.unknown, m.doubt, m.untracks, m.lastMap = false, false, false, ""
 	// end is where the values that were loaded side by side end.
 	end := 0
 	for _, e := range exprs {
@@ -120,7 +125,9 @@ func (m *machine) rule(exprs []expr.Any) outcome {
 			m.set(e)
 		case *expr.Limit:
 			matches = !e.Over
-		case *expr.Counter, *expr.Log, *expr.Dynset, *expr.Objref, *expr.Notrack, *expr.FlowOffload, *expr.Ct:
+		case *expr.Notrack:
+			m.untracks = true
+		case *expr.Counter, *expr.Log, *expr.Dynset, *expr.Objref, *expr.FlowOffload, *expr.Ct:
 		default:
 			if o := m.act(e); o.Kind != expr.VerdictContinue {
 				return o
@@ -223,6 +230,12 @@ func (m *machine) act(e expr.Any) outcome {
 			port = m.at(e.RegProtoMin, 2)
 		}
 		return m.translating(e.Type == expr.NATTypeDestNAT, addr, binary.BigEndian.Uint16(append(slices.Clone(port), 0, 0)))
+	case *expr.Redir:
+		var port uint16
+		if e.RegisterProtoMin != 0 {
+			port = binary.BigEndian.Uint16(append(slices.Clone(m.at(e.RegisterProtoMin, 2)), 0, 0))
+		}
+		return m.translating(true, m.Packet.arrivalAddr().AsSlice(), port)
 	case *expr.Target:
 		switch r, translates := natRange(e.Info); {
 		case e.Name == "REJECT":
@@ -231,6 +244,11 @@ func (m *machine) act(e expr.Any) outcome {
 			return masquerading
 		case translates && (e.Name == "DNAT" || e.Name == "SNAT"):
 			return m.translating(e.Name == "DNAT", r.MinIP, r.MinPort)
+		case translates && e.Name == "REDIRECT":
+			return m.translating(true, m.Packet.arrivalAddr().AsSlice(), r.MinPort)
+		case isNotrack(e):
+			m.untracks = true
+			return goOn()
 		case slices.Contains([]string{"LOG", "NFLOG", "TCPMSS", "CHECKSUM", "CT", "TRACE"}, e.Name):
 			return goOn()
 		}
@@ -245,8 +263,19 @@ func natRange(info xt.InfoAny) (xt.NatRange, bool) {
 		return *r, true
 	case *xt.NatRange2:
 		return r.NatRange, true
+	case *xt.NatIPv4MultiRangeCompat:
+		if len(*r) == 1 {
+			return xt.NatRange{MinIP: (*r)[0].MinIP, MinPort: (*r)[0].MinPort}, true
+		}
 	}
 	return xt.NatRange{}, false
+}
+
+// isNotrack knows both of iptables' spellings. CT's settings begin with its flags.
+func isNotrack(e *expr.Target) bool {
+	const notrack = 1
+	settings, _ := e.Info.(*xt.Unknown)
+	return e.Name == "NOTRACK" || e.Name == "CT" && settings != nil && len(*settings) >= 2 && binary.NativeEndian.Uint16(*settings)&notrack != 0
 }
 
 func (m *machine) translating(destination bool, addr []byte, port uint16) outcome {

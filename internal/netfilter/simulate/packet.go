@@ -103,6 +103,22 @@ func (p Packet) typeOf(side netip.AddrPort) uint32 {
 	return unix.RTN_UNICAST
 }
 
+// arrivalAddr returns where a redirect sends the packet: to the link that it came in by, or else to the loopback.
+func (p Packet) arrivalAddr() netip.Addr {
+	if link, err := net.InterfaceByName(p.In); err == nil {
+		addrs, _ := link.Addrs() // Without them, the packet still ends at the node.
+		for _, a := range addrs {
+			if own, err := netip.ParsePrefix(a.String()); err == nil && own.Addr().Is4() == p.To.Addr().Is4() {
+				return own.Addr()
+			}
+		}
+	}
+	if p.To.Addr().Is4() {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	return netip.IPv6Loopback()
+}
+
 func rewritten(old netip.AddrPort, addr netip.Addr, port uint16) netip.AddrPort {
 	if addr.BitLen() != old.Addr().BitLen() {
 		addr = old.Addr()

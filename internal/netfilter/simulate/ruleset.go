@@ -157,6 +157,8 @@ type Verdict struct {
 	Masquerade bool
 	// NAT is the rule that translated it, or else twill's rule that chose not to.
 	NAT Cause
+	// Untracked, if set, is the rule that keeps it from conntrack, without which the kernel translates nothing.
+	Untracked *Cause
 	// Slots, if set, is how many values of Packet.Slot there are.
 	Slots uint32
 }
