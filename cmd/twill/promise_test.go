@@ -47,6 +47,7 @@ func TestJSONFieldsStay(t *testing.T) {
 		promise.Fields[shownStatus]("status"), promise.Fields[trace.Trace]("trace"), promise.Fields[doctor.Report]("doctor"),
 		promise.Fields[[]ports.Entry]("ports"), promise.Fields[[]pods.Record]("pods"), promise.Fields[migrate.Report]("migrate"),
 		promise.Fields[svc.Service]("service create"), promise.Fields[shownService]("service show"), promise.Fields[[]cluster.Node]("node list"),
+		promise.Fields[shownPolicy]("policy show"), promise.Fields[shownPreview]("policy create --dry-run"),
 		promise.Fields[[]cluster.Grant]("token list"), promise.Fields[shownToken]("token create"),
 	))
 }

@@ -20,7 +20,7 @@ func newRoot() *cobra.Command {
 		commands []*cobra.Command
 	}{
 		{"Set up a machine", []*cobra.Command{newDemoCommand(), newInitCommand(), newJoinCommand(), newMigrateCommand(), newResetCommand(), newDaemonCommand(), newServerCommand()}},
-		{"Run pods and services", []*cobra.Command{newServiceCommand(), newApplyCommand(), newRunCommand(), newPodsCommand()}},
+		{"Run pods and services", []*cobra.Command{newServiceCommand(), newPolicyCommand(), newApplyCommand(), newRunCommand(), newPodsCommand()}},
 		{"See and explain", []*cobra.Command{newStatusCommand(), newTraceCommand(), newPortsCommand(), newDoctorCommand(), newPauseCommand()}},
 		{"Manage the cluster", []*cobra.Command{newNodeCommand(), newTokenCommand(), newNetworkCommand(), newBackupCommand(), newRestoreCommand()}},
 	} {

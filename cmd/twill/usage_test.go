@@ -46,7 +46,7 @@ func TestMistakesGetAUsefulAnswer(t *testing.T) {
 		"run":                        "COMMAND is missing",
 		"node rm a b":                "too many arguments",
 		"token frobnicate":           "it has create, list, revoke",
-		"ls":                         "or `twill pods` or `twill service ls`",
+		"ls":                         "or `twill policy ls` or `twill service ls`",
 		"stauts":                     "did you mean `twill status`?",
 		"pods":                       "run `twill init`",
 		"token create --ttl 7":       "such as 90s",

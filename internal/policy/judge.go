@@ -44,7 +44,7 @@ func (c *Compiler) Judge(conn Connection) (v Verdict) {
 		return Verdict{Ingress: {Pod: server}}
 	}
 	matches := func(other netip.Addr) func(Rule) bool {
-		return func(r Rule) bool { return c.hasPeer(r, other) && hasPort(r, conn, server) }
+		return func(r Rule) bool { return c.HasPeer(r, other) && hasPort(r, conn, server) }
 	}
 	return Verdict{Egress: c.decide(client, Egress, matches(conn.Server)), Ingress: c.decide(server, Ingress, matches(conn.Client))}
 }
@@ -77,7 +77,8 @@ func (c *Compiler) decide(pod *Pod, d Direction, matches func(Rule) bool) Decisi
 	return Decision{Pod: pod}
 }
 
-func (c *Compiler) hasPeer(r Rule, addr netip.Addr) bool {
+// HasPeer reports whether an address is among the peers of a rule.
+func (c *Compiler) HasPeer(r Rule, addr netip.Addr) bool {
 	return len(r.Peers) == 0 || slices.ContainsFunc(r.Peers, func(peer Peer) bool {
 		switch {
 		case peer.Pods != nil:

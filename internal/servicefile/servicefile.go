@@ -1,5 +1,5 @@
 // Package servicefile reads services from YAML or JSON: twill's own short form, and Kubernetes'
-// Service and EndpointSlice.
+// Service and EndpointSlice. The same files may hold network policies and namespaces.
 package servicefile
 
 import (
@@ -16,6 +16,7 @@ import (
 	"golang.org/x/text/transform"
 	"k8s.io/apimachinery/pkg/runtime"
 
+	"twill/internal/policy/document"
 	"twill/svc"
 )
 
@@ -26,9 +27,11 @@ const MaxSize = 128 << 20
 // most services that a store holds, with five endpoints each.
 const maxValues = 3_000_000
 
-// A Set is the services of one or more files.
+// A Set is the objects of one or more files.
 type Set struct {
-	Drafts []svc.Draft
+	Drafts     []svc.Draft
+	Policies   []document.Document
+	Namespaces []document.Namespace
 	// Notes says what was understood but has no effect.
 	Notes []string
 
@@ -37,6 +40,8 @@ type Set struct {
 	slices  []*slice
 	// skipped holds the Kubernetes Services that have nothing to route.
 	skipped map[svc.ID]bool
+	// defined holds where each policy and namespace is, by its title.
+	defined map[string]place
 	// workloads holds the pods of the skipped documents, by namespace.
 	workloads map[string][]workload
 
@@ -100,7 +105,7 @@ func (s *Set) Read(name string, r io.Reader) error {
 	if s.decoder == nil {
 		s.byID, s.skipped, s.workloads = map[svc.ID]int{}, map[svc.ID]bool{}, map[string][]workload{}
 		s.decoder = &decoder{budget: 1 << 20, fields: map[reflect.Type]map[string][]int{}}
-		s.strict = newStrictDecoder()
+		s.strict, s.defined = newStrictDecoder(), map[string]place{}
 	}
 	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), MaxSize+1))
 	if err != nil {
@@ -116,8 +121,8 @@ func (s *Set) Read(name string, r io.Reader) error {
 		return &Error{File: name, Reason: reason}
 	}
 	s.decoder.budget += 2*values + len(text)/bytesPerValue
-	return eachDocument(name, text, func(document *yaml.Node) error {
-		return s.addDocument(place{file: name, node: document})
+	return eachDocument(name, text, func(root *yaml.Node) error {
+		return s.addDocument(place{file: name, node: root})
 	})
 }
 
@@ -158,6 +163,12 @@ func (s *Set) add(p place, defaultKind string) error {
 		return s.addKubeService(p)
 	case kind == "EndpointSlice" && (!grouped || group == "discovery.k8s.io"):
 		return s.addSlice(p)
+	case strings.EqualFold(kind, "Namespace") && !grouped:
+		return s.addNamespace(p)
+	case strings.EqualFold(kind, networkPolicyKind.Kind) && (!grouped || isKubernetes(group)):
+		return s.addNetworkPolicy(p)
+	case strings.EqualFold(kind, clusterPolicyKind.Kind) && (!grouped || isKubernetes(group)):
+		return s.addClusterPolicy(p)
 	case kind == "List" || kind == "ServiceList":
 		return p.at("kind").fault("a list cannot be inside another; give its items instead")
 	case !grouped && (strings.EqualFold(kind, "Service") || strings.EqualFold(kind, "EndpointSlice")):
@@ -194,8 +205,8 @@ func (s *Set) Finish() error {
 			s.resolveTargets(&s.Drafts[i].Service, o)
 		}
 	}
-	if len(s.Drafts)+len(s.skipped) == 0 {
-		return errors.New("the input holds no service")
+	if len(s.Drafts)+len(s.skipped)+len(s.defined) == 0 {
+		return errors.New("the input holds no service, policy or namespace")
 	}
 	return nil
 }

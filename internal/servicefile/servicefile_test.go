@@ -186,9 +186,15 @@ func TestMarshalRoundTrips(t *testing.T) {
 
 func FuzzRead(f *testing.F) {
 	f.Add(short)
+	f.Add(networkPolicy + "---\n" + clusterPolicy + "---\n" + namespace)
 	f.Add(service + "---\n" + endpointSlice)
 	f.Fuzz(func(t *testing.T, text string) {
 		set, err := read(text)
+		for i := 0; err == nil && i < len(set.Policies); i++ {
+			if _, mistakes := set.Policies[i].Policy(); len(mistakes) > 0 || !set.Policies[i].Whole() {
+				t.Fatalf("accepted an invalid policy: %v", mistakes)
+			}
+		}
 		for i := 0; err == nil && i < len(set.Drafts); i++ {
 			if err := set.Drafts[i].Service.Validate(); err != nil {
 				t.Fatalf("accepted an invalid service: %v", err)

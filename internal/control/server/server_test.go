@@ -35,6 +35,7 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/node/identity"
 	"twill/internal/node/statefile"
+	policies "twill/internal/policy/etcd"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
 	"twill/svc"
@@ -184,6 +185,10 @@ func TestWorkerWritesOnlyItsOwn(t *testing.T) {
 		"another's endpoints":    {selection(theirs, "10.244.2.5")},
 		"another's pod":          {selection(own, "10.244.1.5")},
 		"a service":              {clientv3.OpPut(k.Services()+"web", "{}")},
+		"a policy":               {clientv3.OpDelete(k.Policies() + "default/db")},
+		"a namespace":            {clientv3.OpPut(k.Namespaces()+"shop", "{}")},
+		"a census":               {clientv3.OpPut(k.Censuses()+"1", "{}")},
+		"another's pods":         {clientv3.OpPut(k.Pods()+theirs+"/veth0", "{}")},
 		"the config":             {clientv3.OpDelete(k.Config())},
 		"the servers":            {clientv3.OpPut(k.Servers(), "{}")},
 		"its own role":           {clientv3.OpPut(k.Members()+own, "{}")},
@@ -213,6 +218,8 @@ func TestWorkerWritesOnlyItsOwn(t *testing.T) {
 		t.Error("a refused write has changed the store")
 	}
 	must(w.Txn(t.Context(), nil, record("w", "10.244.2.0/24"), owner("10.244.2.0-24")))
+	labtest.Check(t, policies.New(w.Store).Publish(t.Context(), w.Member().ID, map[string]policies.Pod{"veth0": {}}, 0))
+	labtest.Check(t, policies.New(w.Store).Withdraw(t.Context(), w.Member().ID))
 	labtest.Check(t, services.New(w.Store).Publish(t.Context(), []services.Selection{
 		{Node: w.Member().ID, Service: "web", Endpoints: []svc.Endpoint{{Addr: netip.MustParseAddr("10.244.2.5")}}},
 	}))

@@ -49,6 +49,25 @@ func Flows() (flows []kernel.Flow, err error) {
 	return flows, explain("list the tracked connections", err)
 }
 
+// A Connection is a tracked one, as network policy sees it.
+type Connection struct {
+	Protocol svc.Protocol
+	// Client is the original source, and Server the source of the replies.
+	Client, Server netip.AddrPort
+	// Source is the client's address as the packets leave the node, after any masquerade.
+	Source netip.Addr
+}
+
+// EachOpen visits the TCP, UDP and SCTP connections that are open.
+func EachOpen(visit func(Connection)) error {
+	return explain("list the tracked connections", dump(filtersFor(nil), func(entry *ct.Flow, flow kernel.Flow) error {
+		if flow.Open {
+			visit(Connection{flow.Frontend.Protocol, flow.Client, flow.Endpoint, entry.TupleReply.IP.DestinationAddress})
+		}
+		return nil
+	}))
+}
+
 // InsertFailures counts the packets that were lost because two of them raced to make one entry.
 func InsertFailures() (total uint64, err error) {
 	conn, err := ct.Dial(nil)

@@ -3,7 +3,9 @@ package etcd
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
+	"path"
 	"strconv"
 	"strings"
 	"time"
@@ -27,10 +29,13 @@ type Pod struct {
 	Created time.Time         `json:"created"`
 }
 
-// PodOf returns what is published of a record.
+// PodOf returns what is published of a record. Many runtimes give no labels, so a pod's name is one, as it is for a
+// service's selector.
 func PodOf(r pods.Record) Pod {
-	name := strings.TrimPrefix(r.Title(), policy.NamespaceOf(r.Labels)+"/")
-	return Pod{Name: name, Addrs: r.Addrs, Labels: r.Labels, Created: r.Created.UTC()}
+	labels := map[string]string{svc.NameKey: path.Base(r.Title())}
+	maps.Copy(labels, r.Labels)
+	name := strings.TrimPrefix(r.Title(), policy.NamespaceOf(labels)+"/")
+	return Pod{Name: name, Addrs: r.Addrs, Labels: labels, Created: r.Created.UTC()}
 }
 
 // Model returns the pod as policy knows it. The error names the labels that were meant to name a port, and do not.

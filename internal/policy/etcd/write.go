@@ -51,11 +51,6 @@ type Plan struct {
 	revision  int64
 }
 
-// ChangesPolicies reports whether the plan writes one.
-func (p *Plan) ChangesPolicies() bool {
-	return slices.ContainsFunc(p.Policies, func(o Outcome) bool { return o != Unchanged })
-}
-
 // Plan compares some objects with what is stored, and changes nothing.
 func (s *Store) Plan(ctx context.Context, o Objects) (*Plan, error) {
 	kvs, revision, err := s.store.List(ctx, store.Span{From: s.keys.Policies(), To: store.Folder(s.keys.Namespaces()).To})
