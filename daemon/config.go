@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -58,6 +59,10 @@ type Config struct {
 	// CountBytes adds each service's packets and bytes to the metrics, at a small cost to every packet.
 	CountBytes bool
 	Routing    routing.Settings
+
+	NetworkPolicy PolicyMode
+	// RouterPods holds patterns for the names of the pods that policy lets use other addresses than their own.
+	RouterPods []string
 
 	// DNS serves the services' names to the node's pods, and passes other queries to the resolvers in ResolvConf.
 	DNS        bool
@@ -121,6 +126,34 @@ func (o Offload) forced() *bool {
 	return new(o == OffloadOn)
 }
 
+// PolicyMode is a value of --network-policy.
+type PolicyMode string
+
+// The values.
+const (
+	// PolicyDefault is on with etcd, where a policy exists only once someone writes one. It is off on Kubernetes, so
+	// that no upgrade wakes policies that have lain dormant.
+	PolicyDefault PolicyMode = ""
+	PolicyOn      PolicyMode = "on"
+	PolicyOff     PolicyMode = "off"
+)
+
+// MarshalText returns the name.
+func (m PolicyMode) MarshalText() ([]byte, error) { return []byte(m), nil }
+
+// UnmarshalText reads a name.
+func (m *PolicyMode) UnmarshalText(text []byte) error {
+	if name := PolicyMode(text); name == PolicyOn || name == PolicyOff {
+		*m = name
+		return nil
+	}
+	return errors.New("use on or off")
+}
+
+func (c *Config) wantsPolicy() bool {
+	return c.NetworkPolicy == PolicyOn || c.NetworkPolicy == PolicyDefault && !c.Kubernetes.Enabled
+}
+
 // DefaultConfig returns the settings of a node that is given no flags.
 func DefaultConfig() Config {
 	host, _ := os.Hostname() // Without one, New asks for a name.
@@ -168,10 +201,17 @@ func (c *Config) Check() error {
 		{badMask != nil, fmt.Sprint("--mark-mask: ", badMask)},
 		{c.ConntrackPerCore < 0, "--conntrack-max-per-core must not be negative"},
 		{c.Routing.DrainTimeout < 0, "--drain-timeout must not be negative"},
+		{c.NetworkPolicy == PolicyOn && c.Routing.Engine == routing.Userspace,
+			"--network-policy on cannot be had with --services userspace, whose proxy hides the client; choose nftables or ipvs"},
 		{len(c.Paths.Socket()) > longestSocketPath, "--run-dir is too long for the path of a socket; choose a shorter one"},
 	} {
 		if fault.found {
 			return errors.New(fault.text)
+		}
+	}
+	for _, pattern := range c.RouterPods {
+		if _, err := path.Match(pattern, ""); err != nil || strings.Count(pattern, "/") != 1 {
+			return fmt.Errorf("--router-pods: %q is not a namespace and a name, such as vpn/gateway-*", pattern)
 		}
 	}
 	for _, text := range c.ChainedPlugins {

@@ -15,6 +15,7 @@ import (
 	"twill/daemon/internal/api"
 	"twill/daemon/internal/cnifiles"
 	"twill/daemon/internal/endpoints"
+	"twill/daemon/internal/enforcer"
 	"twill/daemon/internal/fastpath"
 	"twill/daemon/internal/firewalls"
 	"twill/daemon/internal/flows"
@@ -39,6 +40,7 @@ import (
 	"twill/daemon/internal/sysctls"
 	"twill/daemon/internal/transport"
 	"twill/internal/linux/conntrack"
+	"twill/internal/netfilter/nftable"
 	"twill/internal/node/pods"
 	"twill/internal/node/state"
 	"twill/internal/reconcile/loop"
@@ -77,7 +79,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 		return err
 	}
 	defer folder.Close()
-	c, env, kube, all := &d.config, d.env, d.config.Kubernetes.Enabled, new(loop.Group)
+	c, env, kube, all, circle := &d.config, d.env, d.config.Kubernetes.Enabled, new(loop.Group), new(nftable.Circle)
 
 	// What the node hears: from the store, the kernel and the CNI plugin.
 	store := loop.Add(all, d.store)
@@ -118,7 +120,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 		DNS: c.DNS && !kube, HealthPorts: []netip.AddrPort{c.Health, c.ProxyHealth, c.ProxyMode}}))
 	cleaner := loop.Add(all, flows.New(env, c.Routing.DrainTimeout, conntrack.Delete))
 	router := loop.Add(all, routing.New(env, routing.Inputs{Plan: plan, Frontends: table, Moved: bridge.Checked(),
-		Flows: cleaner, IsLocal: planner.IsLocal, Paths: c.Paths, DrainTimeout: c.Routing.DrainTimeout}))
+		Flows: cleaner, IsLocal: planner.IsLocal, Paths: c.Paths, DrainTimeout: c.Routing.DrainTimeout, Circle: circle}))
 	ports := loop.Add(all, hostports.New(env, hostports.Inputs{
 		Pods: pod.Pods(), Self: self, Frontends: table, Refresh: pod.Refresh, Flush: router.Flush}))
 	checks := loop.Add(all, nodeports.New(env, nodeports.Inputs{Services: services, Self: self, Healthy: router.Healthy()}))
@@ -126,11 +128,12 @@ func (d *Daemon) Run(ctx context.Context) error {
 		Services: services, Loaded: router.Healthy(), IsLocal: planner.IsLocal, ResolvConf: c.ResolvConf})).Settings()
 
 	// Network policy.
-	var wantsPolicy publish.Var[bool]
-	wantsPolicy.Set(!kube)
-	loop.Add(all, source.NewPolicies(env, source.PolicyInputs{Store: store, StoreUp: network.StoreUp(), State: folder,
-		Wanted: &wantsPolicy.Value, Pods: pod.Pods(),
-		Enforces: publish.Select(plan, func(p routing.Plan) bool { return p.Engine != routing.Userspace })}))
+	wantsPolicy, canEnforce := publish.Constant(c.wantsPolicy()), publish.Select(plan, routing.Plan.ShowsClients)
+	policies := loop.Add(all, source.NewPolicies(env, source.PolicyInputs{Store: store, StoreUp: network.StoreUp(),
+		State: folder, Wanted: wantsPolicy, Enforces: canEnforce, Pods: pod.Pods()}))
+	enforce := loop.Add(all, enforcer.New(env, enforcer.Inputs{Enabled: c.wantsPolicy(), Able: canEnforce, Node: node,
+		Policies: policies.All(), Inventory: policies.Inventory(), Pods: pod.Pods(), Refresh: pod.Refresh,
+		Kubernetes: kube, Routers: c.RouterPods, Kernel: enforcer.Linux(circle)}))
 
 	// The rest of the machine. The CNI files come last, since they let pods start.
 	loop.Add(all, firewalls.New(env, firewalls.Inputs{Plan: router.Programmed(),
@@ -150,7 +153,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 	server, err := api.Listen(env, d.apiSettings(folder), api.Inputs{Store: store, StoreUp: network.StoreUp(),
 		Predecessors: others, Node: node, LeaseEnds: held.Ends(), PeerCount: peer.Count(), Probes: prober, FastPath: fast,
 		Pods: pod, HostPorts: ports, Plan: plan, Services: services, Frontends: table, Router: router, Notices: lister,
-		DNS: dns, Intent: describer})
+		DNS: dns, Intent: describer, Enforcer: enforce})
 	if err != nil {
 		return err
 	}

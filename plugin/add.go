@@ -50,6 +50,7 @@ func attach(c *config, args *skel.CmdArgs, answer func(*pod) error) error {
 		Netns:      args.Netns,
 		Network:    c.Name,
 		Runtime:    r.runtime,
+		UID:        r.uid,
 		Name:       r.name,
 		Labels:     r.labels,
 		HostPorts:  r.hostPorts,
@@ -118,6 +119,14 @@ func (p *pod) clearEarlierTry(b *pods.Book, c *config) error {
 
 // finish does the rest of an ADD.
 func (p *pod) finish(c *config) error {
+	if err := p.plugIn(); err != nil {
+		return err
+	}
+	if p.network.Policy {
+		if err := awaitPolicy(c.paths(), p.Attachment); err != nil {
+			return types.NewError(types.ErrTryAgainLater, "apply network policy: "+err.Error(), "")
+		}
+	}
 	if err := p.wire(); err != nil {
 		return err
 	}

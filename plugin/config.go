@@ -60,7 +60,7 @@ func (c *config) paths() layout.Paths {
 // A request is what a runtime asks for one pod.
 type request struct {
 	runtime   pods.Runtime
-	name      string
+	name, uid string
 	labels    map[string]string
 	addrs     []netip.Addr
 	mac       net.HardwareAddr
@@ -75,6 +75,7 @@ func (c *config) request(a pods.Attachment, cniArgs string) (r request, err erro
 		env[key] = value
 	}
 	r.name, r.labels = pods.Describe(env)
+	r.uid = env["K8S_POD_UID"]
 	r.runtime = cmp.Or(c.runtime, runtimeOf(a, env))
 	for _, label := range c.Args.CNI.Labels {
 		r.labels[label.Key] = label.Value

@@ -40,5 +40,13 @@ func awaitHostPorts(p layout.Paths, a pods.Attachment, patience time.Duration) e
 	return err
 }
 
+// awaitPolicy returns once the kernel has the pod's rules.
+func awaitPolicy(p layout.Paths, a pods.Attachment) error {
+	ctx, cancel := context.WithTimeout(context.Background(), answerWait)
+	defer cancel()
+	_, err := localapi.Get[struct{}](ctx, p.Socket(), localapi.PathIsolate+a.Veth())
+	return err
+}
+
 // nudgeDaemon tells a running daemon that a pod with host ports has gone.
 func nudgeDaemon(p layout.Paths, a pods.Attachment) { _ = awaitHostPorts(p, a, nudgeWait) }

@@ -55,13 +55,18 @@ func (p *pod) makeVeth() (err error) {
 	return err
 }
 
-// wire brings the pair into use, and returns once packets pass.
-func (p *pod) wire() error {
+// plugIn makes the node's end a port of the bridge, and leaves it down.
+func (p *pod) plugIn() error {
 	// A port needs no address, and each that has one adds routes and chatter.
 	_, _ = kernel.Sysctl("net/ipv6/conf/" + p.Veth() + "/disable_ipv6").Set(1)
 	if err := netlink.LinkSetMaster(p.hostEnd, p.bridge); err != nil {
 		return fmt.Errorf("attach %s to %s: %w", p.Veth(), p.bridge.Attrs().Name, err)
 	}
+	return nil
+}
+
+// wire brings the pair into use, and returns once packets pass.
+func (p *pod) wire() error {
 	if err := netlink.LinkSetUp(p.hostEnd); err != nil {
 		return fmt.Errorf("set %s up: %w", p.Veth(), err)
 	}

@@ -65,6 +65,7 @@ func newDaemonCommand() *cobra.Command {
 	cmd.Flags().SortFlags = false
 	f.addNodeFlags(cmd.Flags())
 	f.addServiceFlags(cmd.Flags())
+	f.addPolicyFlags(cmd.Flags())
 	f.addConntrackFlags(cmd.Flags())
 	f.addKubernetesFlags(cmd.Flags())
 	f.addFlannelOnlyFlags(cmd.Flags())
@@ -115,6 +116,12 @@ func (f *daemonFlags) addServiceFlags(flags *pflag.FlagSet) {
 	flags.Var(textValue(&f.ProxyHealth, "ip:port"), "healthz-bind-address", "where to serve kube-proxy's /healthz and /livez, as a rule 0.0.0.0:10256")
 	flags.Var(textValue(&f.ProxyMode, "ip:port"), "metrics-bind-address", "where to serve /metrics and kube-proxy's /proxyMode, such as 0.0.0.0:10249")
 	flags.BoolVar(&f.CountBytes, "metrics-service-bytes", false, "count each service's packets and bytes, beside its connections")
+}
+
+func (f *daemonFlags) addPolicyFlags(flags *pflag.FlagSet) {
+	flags.Var(textValue(&f.NetworkPolicy, "mode"), "network-policy", "on or off; it is on with etcd and off on Kubernetes unless given")
+	flags.Var(listOf(&f.RouterPods, "patterns", func(s string) (string, error) { return s, nil }), "router-pods",
+		"pods that network policy lets use other addresses than their own, such as vpn/gateway-*")
 }
 
 // addConntrackFlags names them as kube-proxy does.

@@ -2,7 +2,7 @@
 // bridge, routing and netfilter.
 //
 // It decides nothing itself. It watches a flow's packets take the ordinary path, and repeats what the kernel did
-// for as long as one of them in every second still gets through unchanged. The programs are written here,
+// for as long as one of them in every half second still gets through unchanged. The programs are written here,
 // instruction by instruction, so that building needs no C compiler. They end with the process, and the
 // ordinary path then carries everything.
 package fastpath

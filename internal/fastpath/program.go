@@ -8,8 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// trust is how long one packet that has passed the firewall speaks for those after it.
-const trust = time.Second
+// trust is how long one packet that has passed the firewall speaks for those after it. It leaves a change of
+// policy the rest of a second to reach the node.
+const trust = time.Second / 2
 
 // A direction is as a pod sees it.
 type direction int16

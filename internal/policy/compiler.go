@@ -28,6 +28,11 @@ type Ruleset struct {
 // A Delta is what a change takes from a node's ruleset, and what it adds.
 type Delta struct{ Gone, Come Ruleset }
 
+// Empty reports whether it changes nothing.
+func (d Delta) Empty() bool {
+	return len(d.Gone.Programs)+len(d.Gone.Members)+len(d.Come.Programs)+len(d.Come.Members) == 0
+}
+
 // A Compiler works out a node's ruleset, in proportion to each change. Its result depends only on what it knows, and
 // not on the order in which it learned that. It is for use by one goroutine.
 type Compiler struct {

@@ -18,6 +18,8 @@ type Pod struct {
 	// Addrs is empty for a pod that has none yet, or that has ended.
 	Addrs []netip.Addr
 	Ports []NamedPort
+	// Routes says that the operator lets it send and receive for other addresses than its own.
+	Routes bool
 	// Created settles which of two pods has an address that both claim: the newer.
 	Created time.Time
 }

@@ -17,6 +17,7 @@ import (
 	"twill/internal/lab/svctest"
 	"twill/internal/netfilter/firewall"
 	"twill/internal/netfilter/foreign"
+	"twill/internal/netfilter/nftable"
 	"twill/internal/reconcile/repair"
 	"twill/svc"
 	"twill/svc/ipvs"
@@ -57,7 +58,7 @@ func tamper(t failer, table string, change func(*nftables.Conn, *nftables.Table)
 
 // watch starts the firewall's watch, and returns a function that waits until it has heard a transaction.
 func (n *node) watch(t *testing.T) (await func()) {
-	watch, err := n.firewall.Watch()
+	watch, err := n.firewall.Watch(new(nftable.Circle))
 	must(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	heard, done := make(chan struct{}, 100), make(chan struct{})
@@ -174,7 +175,7 @@ func TestTheWatchLosesNothingOverALargeUpdate(t *testing.T) {
 	inNode(t, "nftables", func(n *node) {
 		must(t, n.open())
 		// Nobody reads the watch yet, so announcements of these elements would overrun its socket.
-		watch, err := n.firewall.Watch()
+		watch, err := n.firewall.Watch(new(nftable.Circle))
 		must(t, err)
 		must(t, n.engine.Sync(nil))
 		routes := tableOf(services...).Routes()

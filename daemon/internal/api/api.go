@@ -19,6 +19,7 @@ import (
 	"golang.org/x/net/netutil"
 
 	"twill/backend"
+	"twill/daemon/internal/enforcer"
 	"twill/daemon/internal/fastpath"
 	"twill/daemon/internal/frontends"
 	"twill/daemon/internal/hostports"
@@ -67,6 +68,7 @@ type Inputs struct {
 	FastPath     *fastpath.Keeper
 	Pods         *podstore.Store
 	HostPorts    *hostports.Keeper
+	Enforcer     *enforcer.Enforcer
 	Plan         *publish.Value[routing.Plan]
 	Services     *publish.Map[svc.ID, *svc.Service]
 	Frontends    *frontends.Table
@@ -165,6 +167,9 @@ func (s *Server) localHandler() http.Handler {
 	get(localapi.PathHostPorts+"{veth}", s.whenReady(func(w http.ResponseWriter, r *http.Request) {
 		done(w, s.in.HostPorts.Await(r.Context(), r.PathValue("veth")))
 	}))
+	get(localapi.PathIsolate+"{veth}", s.whenReady(func(w http.ResponseWriter, r *http.Request) {
+		done(w, s.in.Enforcer.Await(r.Context(), r.PathValue("veth")))
+	}))
 	get(localapi.PathPodsChanged, s.whenReady(func(w http.ResponseWriter, r *http.Request) {
 		done(w, s.in.Pods.RefreshAll(r.Context()))
 	}))
@@ -246,6 +251,7 @@ func (s *Server) serveNetwork(w http.ResponseWriter, _ *http.Request) {
 		ServiceNetworks: node.Network.ServiceNetworks(),
 		MTU:             node.Backend.MTU(),
 		DNS:             s.dns(),
+		Policy:          s.in.Enforcer.Matters(),
 	}
 	if segmenter, ok := node.Backend.(backend.Segmenter); ok {
 		network.MaxSegments = segmenter.MaxSegments()

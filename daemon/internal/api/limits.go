@@ -26,7 +26,8 @@ func limitRate(h http.Handler) http.Handler {
 	plugin, others := rate.NewLimiter(requestsPerSecond, 2*requestsPerSecond), rate.NewLimiter(requestsPerSecond, 2*requestsPerSecond)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		limiter := others
-		if path := r.URL.Path; path == localapi.PathNetwork || path == localapi.PathPodsChanged || strings.HasPrefix(path, localapi.PathHostPorts) {
+		if path := r.URL.Path; path == localapi.PathNetwork || path == localapi.PathPodsChanged ||
+			strings.HasPrefix(path, localapi.PathHostPorts) || strings.HasPrefix(path, localapi.PathIsolate) {
 			limiter = plugin
 		}
 		if limiter.Allow() {

@@ -105,7 +105,7 @@ func (h *host) open(plan Plan) (datapath, error) {
 		return nil, err
 	}
 	p := &kernelPath{Engine: engine, host: h, plan: plan, firewall: f, stopWatch: func() {}}
-	watch, err := f.Watch()
+	watch, err := f.Watch(h.in.Circle)
 	if err != nil {
 		p.Close()
 		return nil, err

@@ -56,6 +56,9 @@ type Plan struct {
 // ServesServices is false where they are another program's to serve, or where there are none.
 func (p Plan) ServesServices() bool { return p.Engine != Off }
 
+// ShowsClients is false where an endpoint sees the node in the place of its client, which defeats network policy.
+func (p Plan) ShowsClients() bool { return p.Engine != Userspace }
+
 // PlanInputs is what the planner reads.
 type PlanInputs struct {
 	Node         *publish.Value[lease.Node]

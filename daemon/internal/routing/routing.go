@@ -1,4 +1,4 @@
-// Package routing makes the kernel follow the table of frontends. Its loop is the one owner of twill's nftables
+// Package routing makes the kernel follow the table of frontends. Its loop is the one owner of the services' nftables
 // tables and of the service engine.
 package routing
 
@@ -15,6 +15,7 @@ import (
 	"twill/daemon/internal/flows"
 	"twill/daemon/internal/frontends"
 	"twill/internal/linux/kernel"
+	"twill/internal/netfilter/nftable"
 	"twill/internal/node/layout"
 	"twill/internal/reconcile/health"
 	"twill/internal/reconcile/loop"
@@ -35,6 +36,8 @@ type Inputs struct {
 	IsLocal      func(netip.Addr) bool
 	Paths        layout.Paths
 	DrainTimeout time.Duration
+	// Circle holds the watches of all of the daemon's writers of nftables.
+	Circle *nftable.Circle
 }
 
 // A datapath is the firewall with one engine.

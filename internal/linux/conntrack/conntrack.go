@@ -29,13 +29,33 @@ func Delete(frontends []svc.Frontend, stale func(frontend svc.Frontend, replier 
 		if frontends != nil && !wanted[flow.Frontend] || !stale(flow.Frontend, flow.Endpoint) {
 			return nil
 		}
-		err := conn.Delete(ct.Flow{TupleOrig: entry.TupleOrig, TupleReply: entry.TupleReply, Zone: entry.Zone})
-		if errors.Is(err, unix.ENOENT) {
-			return nil // It has expired meanwhile.
-		}
-		return err
+		return remove(conn, entry)
 	})
 	return explain("delete tracked connections", err)
+}
+
+// Forget removes the TCP, UDP and SCTP entries whose client or server has an address for which gone is true.
+func Forget(gone func(netip.Addr) bool) error {
+	conn, err := ct.Dial(nil)
+	if err != nil {
+		return explain("delete tracked connections", err)
+	}
+	defer conn.Close()
+	err = dump(filtersFor(nil), func(entry *ct.Flow, flow kernel.Flow) error {
+		if !gone(flow.Client.Addr()) && !gone(flow.Endpoint.Addr()) {
+			return nil
+		}
+		return remove(conn, entry)
+	})
+	return explain("delete tracked connections", err)
+}
+
+func remove(conn *ct.Conn, entry *ct.Flow) error {
+	err := conn.Delete(ct.Flow{TupleOrig: entry.TupleOrig, TupleReply: entry.TupleReply, Zone: entry.Zone})
+	if errors.Is(err, unix.ENOENT) {
+		return nil // It has expired meanwhile.
+	}
+	return err
 }
 
 // Flows lists the connections whose destination is translated.

@@ -110,7 +110,7 @@ type Firewall struct {
 
 // New opens nftables and changes nothing. The first Sync installs the tables.
 func New(c Config) (*Firewall, error) {
-	writer, err := nftable.NewWriter[*svc.Route](layout.IsOwnTable)
+	writer, err := nftable.NewWriter[*svc.Route](nftable.Inet(layout.IsServiceTable))
 	if err != nil {
 		return nil, err
 	}
@@ -189,7 +189,7 @@ func (f *Firewall) Update(gone, come []*svc.Route) error { return f.writer.Updat
 func (f *Firewall) RulesCurrent() (bool, error) { return f.writer.RulesCurrent() }
 
 // Watch returns one that starts to listen with the next Sync. The caller must call Run.
-func (f *Firewall) Watch() (*Watch, error) { return f.writer.Watch() }
+func (f *Firewall) Watch(circle *nftable.Circle) (*Watch, error) { return f.writer.Watch(circle) }
 
 // TakeNews returns what the watch has heard since the last call. The next Sync puts the tampered tables right.
 // A table whose repair the witness refuses is not among them, and stays pending for a later call.
@@ -205,9 +205,9 @@ func (f *Firewall) Retired() []svc.Frontend {
 	return retired
 }
 
-// Remove deletes every table of ours, and our rules in other programs' chains.
+// Remove deletes these tables, and our rules in other programs' chains.
 func Remove() error {
-	writer, err := nftable.NewWriter[*svc.Route](layout.IsOwnTable)
+	writer, err := nftable.NewWriter[*svc.Route](nftable.Inet(layout.IsServiceTable))
 	if err != nil {
 		return err
 	}

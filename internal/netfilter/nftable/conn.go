@@ -1,7 +1,7 @@
 // Package nftable keeps nftables tables in step with a collection of items of any type.
 //
-// A table's rules are few and fixed. Each item is some elements of its sets, so a change to one item
-// costs the same however many there are. Every change is one transaction across all tables.
+// A table's own rules are few and fixed. Each item is some elements of its sets, and may bring chains, so a change to
+// one item costs the same however many there are. Every change is one transaction across all tables.
 package nftable
 
 import (
@@ -50,11 +50,15 @@ func Explain(action string, err error) error {
 // ReadElements lists a set of an inet table, through a socket of its own that takes large messages. For each
 // message the kernel walks the set from its start, so their number sets the cost.
 func ReadElements(table, set string) ([]nftables.SetElement, error) {
+	return readElements(inet(table), set)
+}
+
+func readElements(table *nftables.Table, set string) ([]nftables.SetElement, error) {
 	conn, err := nftables.New(nftables.WithSockOptions(wrapSocket, takeLargeMessages))
 	if err != nil {
 		return nil, err
 	}
-	return conn.GetSetElements(&nftables.Set{Table: inet(table), Name: set})
+	return conn.GetSetElements(&nftables.Set{Table: table, Name: set})
 }
 
 // takeLargeMessages reads one answer into a large buffer. The kernel sizes a socket's messages by

@@ -50,6 +50,12 @@ func Conntrack(kind nftables.SetDatatype, key expr.CtKey) Field {
 	return Field{kind, func(r uint32) Clause { return Clause{&expr.Ct{Key: key, Register: r}} }}
 }
 
+// ConntrackReply reads the connection in the direction of its replies.
+func ConntrackReply(kind nftables.SetDatatype, key expr.CtKey) Field {
+	const reply = 1
+	return Field{kind, func(r uint32) Clause { return Clause{&expr.Ct{Key: key, Register: r, Direction: reply}} }}
+}
+
 // Constant is the same for every packet.
 func Constant(kind nftables.SetDatatype, value []byte) Field {
 	return Field{kind, func(r uint32) Clause { return Clause{&expr.Immediate{Register: r, Data: value}} }}
@@ -177,13 +183,29 @@ func (f Field) HasBits(bits uint32) Clause { return f.Bits(bits).Equals(HostOrde
 func HostOrder(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
 
 // IsNew matches the first packet of a connection.
-func IsNew() Clause {
-	return Conntrack(nftables.TypeCTState, expr.CtKeySTATE).Bits(expr.CtStateBitNEW).Compare(expr.CmpOpNeq, HostOrder(0))
+func IsNew() Clause { return InState(expr.CtStateBitNEW) }
+
+// InState matches a packet whose state in conntrack is any of some.
+func InState(bits uint32) Clause {
+	return Conntrack(nftables.TypeCTState, expr.CtKeySTATE).Bits(bits).Compare(expr.CmpOpNeq, HostOrder(0))
+}
+
+// Between matches the values from first to last, both included.
+func (f Field) Between(first, last []byte) Clause {
+	if slices.Equal(first, last) {
+		return f.Equals(first...)
+	}
+	return append(f.Load(FirstRegister), &expr.Range{Op: expr.CmpOpEq, Register: FirstRegister, FromData: first, ToData: last})
+}
+
+// PaddedName returns a link's name as a register holds it.
+func PaddedName(name string) []byte {
+	return append([]byte(name), make([]byte, unix.IFNAMSIZ-len(name))...)
 }
 
 // LinkName matches by the name of the link that the packet comes from or goes to.
 func LinkName(key expr.MetaKey, op expr.CmpOp, name string) Clause {
-	return Meta(nftables.TypeIFName, key).Compare(op, append([]byte(name), make([]byte, unix.IFNAMSIZ-len(name))...))
+	return Meta(nftables.TypeIFName, key).Compare(op, PaddedName(name))
 }
 
 // IsLocal matches by whether the packet's source, or else its destination, is an address of the node.
@@ -214,6 +236,12 @@ func (s *Set) Lookup(fields ...Field) Field {
 	}}
 }
 
+// Dispatch follows the verdict that a map has for the fields, if it has one.
+func (s *Set) Dispatch(fields ...Field) Clause {
+	c, _ := Load(FirstRegister, fields...)
+	return append(c, &expr.Lookup{SourceRegister: FirstRegister, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: s.Name})
+}
+
 // SetMeta writes to what the kernel knows about the packet.
 func SetMeta(key expr.MetaKey, value Field) Clause {
 	return append(value.Load(FirstRegister), &expr.Meta{Key: key, Register: FirstRegister, SourceRegister: true})
@@ -235,6 +263,9 @@ func Drop() Clause { return Clause{&expr.Verdict{Kind: expr.VerdictDrop}} }
 
 // Return goes back to the chain that jumped here.
 func Return() Clause { return Clause{&expr.Verdict{Kind: expr.VerdictReturn}} }
+
+// Goto leaves for another chain, whose end is that of this one.
+func Goto(chain string) Clause { return Clause{&expr.Verdict{Kind: expr.VerdictGoto, Chain: chain}} }
 
 // Jump runs another chain.
 func Jump(chain string) Clause { return Clause{&expr.Verdict{Kind: expr.VerdictJump, Chain: chain}} }

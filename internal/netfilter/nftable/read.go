@@ -14,6 +14,8 @@ type shape struct {
 	sets  []string
 	// retyped holds the sets whose keys have the right length and another type, as a former release's may.
 	retyped []string
+	// strays holds the chains that the table does not know, and that no hook leads to.
+	strays []string
 }
 
 // errMisshapen marks a table that only a fresh start can put right.
@@ -33,7 +35,7 @@ func (t *Table[T]) sync(b *batch, want map[*Set][]Element, inKernel *nftables.Ta
 	case err != nil:
 		return err
 	default:
-		t.written = have.rules
+		t.written, t.ended = have.rules, have.strays
 		t.dropSets(b, have.retyped)
 		for _, name := range have.sets {
 			s := t.sets[name]
@@ -70,7 +72,7 @@ func (t *Table[T]) inherit(going []string, c change) error {
 		if s.present || !s.wanted() || !slices.Contains(going, s.Former) {
 			continue
 		}
-		elements, err := ReadElements(t.table.Name, s.Former)
+		elements, err := readElements(t.table, s.Former)
 		if err != nil {
 			return err
 		}
@@ -106,7 +108,7 @@ func (t *Table[T]) compareElements(s *Set, want []Element, c change) ([]Element,
 	if s.Learned > 0 || !s.wanted() {
 		return nil, nil
 	}
-	elements, err := ReadElements(t.table.Name, s.Name)
+	elements, err := readElements(t.table, s.Name)
 	if err != nil {
 		return nil, err
 	}
@@ -136,6 +138,9 @@ func (t *Table[T]) rulesCurrent(conn *nftables.Conn, inKernel *nftables.Table) (
 	} else if err != nil {
 		return false, err
 	}
+	if len(have.strays) > 0 {
+		return false, nil
+	}
 	want := t.wantedRules()
 	for _, chain := range t.chains {
 		if !t.unordered[chain.Name] && !slices.Equal(have.rules[chain.Name], comments(want[chain.Name])) {
@@ -158,8 +163,12 @@ func (t *Table[T]) readShape(conn *nftables.Conn, inKernel *nftables.Table) (sha
 		if chain.Table.Name != t.table.Name {
 			continue
 		}
-		if !slices.ContainsFunc(t.chains, func(c *nftables.Chain) bool { return sameChain(c, chain) }) {
+		fixed := slices.IndexFunc(t.chains, func(c *nftables.Chain) bool { return c.Name == chain.Name })
+		switch {
+		case fixed >= 0 && !sameChain(t.chains[fixed], chain), fixed < 0 && chain.Hooknum != nil:
 			return have, errMisshapen
+		case fixed < 0 && t.brought[chain.Name] == nil:
+			have.strays = append(have.strays, chain.Name)
 		}
 		rules, err := conn.GetRules(t.table, chain)
 		if err != nil {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 )
 
 // A Set is an nftables set or map. Unless it is pinned, it exists only while it has an element.
@@ -20,6 +21,8 @@ type Set struct {
 	Shared bool
 	// Intervals says that each key is made by Interval. The kernel refuses intervals that overlap.
 	Intervals bool
+	// Counted gives each element a counter of the look-ups that find it.
+	Counted bool
 	// Learned, if set, is how many elements packets may put in the set. An Element with no key keeps it in use,
 	// and must come with one that has a key.
 	Learned uint32
@@ -39,12 +42,14 @@ type Set struct {
 }
 
 // An Element is what an item needs in a set. Key and Value are as the registers hold them, so each field of a
-// concatenation is padded to four bytes.
+// concatenation is padded to four bytes. With no key, it only keeps its set in use.
 type Element struct {
 	Set        *Set
 	Key, Value string
 	// Array, if set, takes the place of Value. It is not for a shared set.
 	Array *Array
+	// Chain, if set, is needed too. Set may then be nil.
+	Chain *Chain
 }
 
 // Interval returns the key for the values from first to last, both included. In a concatenation, each field has
@@ -53,7 +58,7 @@ func Interval(first, last []byte) string { return string(first) + string(last) }
 
 func (s *Set) wanted() bool { return s.pinned || s.uses > 0 }
 
-func (s *Set) isMap() bool { return s.Data.Bytes > 0 }
+func (s *Set) isMap() bool { return s.Data.Bytes > 0 || s.hasVerdicts() }
 
 // hasBounds reports a set of intervals of one field. The kernel keeps each as two elements: its first value, and
 // the value after its last.
@@ -80,8 +85,15 @@ func (s *Set) in(t *nftables.Table) *nftables.Set {
 // encode appends the kernel's form of an element.
 func (s *Set) encode(list []nftables.SetElement, key, value string) []nftables.SetElement {
 	e := nftables.SetElement{Key: []byte(key)}
-	if value != "" {
+	switch {
+	case value == "":
+	case s.hasVerdicts():
+		e.VerdictData = verdictOf(value)
+	default:
 		e.Val = []byte(value)
+	}
+	if s.Counted {
+		e.Counter = new(expr.Counter)
 	}
 	if !s.Intervals {
 		return append(list, e)
@@ -104,6 +116,9 @@ func (s *Set) decode(list []nftables.SetElement) map[string][]byte {
 	values := make(map[string][]byte, len(list))
 	if !s.hasBounds() {
 		for _, e := range list {
+			if s.hasVerdicts() {
+				e.Val = valueOfVerdict(e.Val)
+			}
 			values[Interval(e.Key, e.KeyEnd)] = e.Val // A plain element has no end.
 		}
 		return values

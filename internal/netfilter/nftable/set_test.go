@@ -62,7 +62,7 @@ func TestIntervalSetsMatchTheirRanges(t *testing.T) {
 	for name, addresses := range map[string]bool{"one field": false, "two fields": true} {
 		t.Run(name, func(t *testing.T) {
 			labtest.Check(t, labtest.Namespace(t).Do(func() error {
-				w, err := nftable.NewWriter[span](func(table string) bool { return table == "test" })
+				w, err := nftable.NewWriter[span](nftable.Inet(func(table string) bool { return table == "test" }))
 				labtest.Check(t, err)
 				defer w.Close()
 				restart := func(spans ...span) (transactions uint32) {

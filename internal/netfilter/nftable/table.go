@@ -8,7 +8,7 @@ import (
 	"github.com/google/nftables"
 )
 
-// A Table is the description of one inet table for items of type T, and the little that an update must remember.
+// A Table is the description of one table for items of type T, and the little that an update must remember.
 type Table[T any] struct {
 	// Optional says that the table exists only while it has an element.
 	Optional bool
@@ -23,7 +23,10 @@ type Table[T any] struct {
 	// rules are always there.
 	rules []Rule
 	// sets holds each set that is pinned or in use, by name.
-	sets    map[string]*Set
+	sets map[string]*Set
+	// brought holds each chain that items need, by name, and ended those that are to be removed.
+	brought map[string]*Chain
+	ended   []string
 	content []func(item T, emit func(Element))
 
 	// written holds the comments of each chain's rules in the kernel, sorted if the chain is unordered. It is nil
@@ -38,9 +41,16 @@ type Table[T any] struct {
 	digest, committed uint64
 }
 
-// NewTable returns a table with nothing in it.
+// NewTable returns an inet table with nothing in it.
 func NewTable[T any](name string) *Table[T] {
-	return &Table[T]{table: inet(name), unordered: map[string]bool{}, sets: map[string]*Set{}}
+	return &Table[T]{table: inet(name), unordered: map[string]bool{}, sets: map[string]*Set{}, brought: map[string]*Chain{}}
+}
+
+// NewBridgeTable is NewTable for the bridge family.
+func NewBridgeTable[T any](name string) *Table[T] {
+	t := NewTable[T](name)
+	t.table.Family = nftables.TableFamilyBridge
+	return t
 }
 
 // Chain adds chains that rules jump to.
@@ -109,7 +119,19 @@ var digestSeed = maphash.MakeSeed()
 // count adds sign to the uses of all that the items need, and reports each element that this brings into use or
 // out of it.
 func (t *Table[T]) count(items []T, sign int, flipped func(Element)) {
-	emit := func(e Element) {
+	var emit func(Element)
+	emit = func(e Element) {
+		if c := e.Chain; c != nil {
+			if c.uses += sign; c.uses == 0 || c.uses == sign {
+				for _, needed := range c.Needs {
+					emit(needed)
+				}
+			}
+			e.Chain = nil
+		}
+		if e.Set == nil {
+			return
+		}
 		e.Set.uses += sign
 		if e.Set.Shared {
 			before := t.holders[e]
@@ -138,6 +160,9 @@ func (t *Table[T]) recount(items []T) map[*Set][]Element {
 	t.digest = 1
 	for _, s := range t.sets {
 		s.uses = 0
+	}
+	for _, c := range t.brought {
+		c.uses = 0
 	}
 	want := map[*Set][]Element{}
 	t.count(items, +1, func(e Element) {

@@ -2,6 +2,7 @@ package nftable
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -14,7 +15,7 @@ import (
 const (
 	// watchBuffer holds the announcements of a change to a few thousand elements.
 	watchBuffer = 8 << 20
-	// largeBatch is the count of elements from which the watch does not listen to a transaction of the writer's.
+	// largeBatch is the size from which the watch does not listen to a transaction of the writer's.
 	largeBatch = 1000
 )
 
@@ -28,14 +29,41 @@ type News struct {
 	Others, Lost bool
 }
 
-// A Watch hears the kernel announce each change to nftables, and tells the writer's own from the rest.
-type Watch struct {
-	conn *netlink.Conn
-	owns func(table string) bool
+// A Circle is the watches of one program's writers, none of which takes another's work for news. The zero value is
+// ready for use.
+type Circle struct {
+	// writing is held for each transaction, so that one which is made unheard can be told by its count.
+	writing sync.Mutex
 
 	mu sync.Mutex
-	// ports holds the writer's sockets: the present one, and the last, whose news may be unread.
-	ports [2]uint32
+	// ports holds the sockets of each watch's writer: the present one, and the last, whose news may be unread.
+	ports map[*Watch][2]uint32
+}
+
+func (c *Circle) hasPort(port uint32) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, ports := range c.ports {
+		if slices.Contains(ports[:], port) {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *Circle) watches() []*Watch {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.ports))
+}
+
+// A Watch hears the kernel announce each change to nftables, and tells its circle's own from the rest.
+type Watch struct {
+	conn   *netlink.Conn
+	owns   Ownership
+	circle *Circle
+
+	mu sync.Mutex
 	// tampered says of each table whether a rule was written.
 	tampered     map[string]bool
 	others, lost bool
@@ -43,20 +71,20 @@ type Watch struct {
 }
 
 // Watch returns one that starts to listen with the next Sync. The caller must call Run.
-func (w *Writer[T]) Watch() (*Watch, error) {
+func (w *Writer[T]) Watch(circle *Circle) (*Watch, error) {
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if err != nil {
 		return nil, Explain("watch nftables", err)
 	}
 	_ = conn.SetReadBuffer(watchBuffer) // With less, news is lost sooner, which costs a comparison.
-	w.watch = &Watch{conn: conn, owns: w.owns, tampered: map[string]bool{}}
+	w.watch = &Watch{conn: conn, owns: w.owns, circle: circle, tampered: map[string]bool{}}
 	return w.watch, nil
 }
 
 // Run calls wake after each transaction of another program, until the context ends. wake must not block, since
 // Sync and Update may call it too.
 func (w *Watch) Run(ctx context.Context, wake func()) {
-	defer context.AfterFunc(ctx, func() { _ = w.conn.Close() })()
+	context.AfterFunc(ctx, w.close)
 	w.mu.Lock()
 	w.wake = wake
 	w.mu.Unlock()
@@ -71,6 +99,15 @@ func (w *Watch) Run(ctx context.Context, wake func()) {
 			wake()
 		}
 	}
+}
+
+func (w *Watch) close() {
+	w.circle.writing.Lock()
+	defer w.circle.writing.Unlock()
+	w.circle.mu.Lock()
+	delete(w.circle.ports, w)
+	w.circle.mu.Unlock()
+	_ = w.conn.Close()
 }
 
 func (w *Watch) noteLoss() {
@@ -89,7 +126,7 @@ func (w *Watch) note(messages []netlink.Message) (ended bool) {
 	defer w.mu.Unlock()
 	for _, m := range messages {
 		const header, tableAttribute = 4, 1 // The attribute is the first of every kind of object.
-		if slices.Contains(w.ports[:], m.Header.PID) || len(m.Data) < header {
+		if w.circle.hasPort(m.Header.PID) || len(m.Data) < header {
 			continue
 		}
 		kind := m.Header.Type & 0xff
@@ -102,7 +139,7 @@ func (w *Watch) note(messages []netlink.Message) (ended bool) {
 			if attributes.Type() != tableAttribute {
 				continue
 			}
-			if table := attributes.String(); m.Data[0] == unix.NFPROTO_INET && w.owns(table) {
+			if table := attributes.String(); w.owns(nftables.TableFamily(m.Data[0]), table) {
 				w.tampered[table] = w.tampered[table] || kind == unix.NFT_MSG_NEWRULE
 			} else {
 				w.others = true
@@ -145,37 +182,52 @@ func (w *Watch) start(conn *nftables.Conn) error {
 	if err != nil {
 		return err
 	}
-	w.mu.Lock()
-	w.ports = [2]uint32{port, w.ports[0]}
-	w.mu.Unlock()
+	c := w.circle
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	c.mu.Lock()
+	if c.ports == nil {
+		c.ports = map[*Watch][2]uint32{}
+	}
+	c.ports[w] = [2]uint32{port, c.ports[w][0]}
+	c.mu.Unlock()
 	return w.conn.JoinGroup(unix.NFNLGRP_NFTABLES)
 }
 
 // flush commits a batch. While anyone listens, the kernel writes a message for each element, which is slow and
-// overruns the socket. So the watch leaves for the time of a large batch, and counts transactions instead.
+// overruns the socket. So the circle leaves for the time of a large batch, and counts transactions instead.
 func (w *Watch) flush(b *batch) error {
-	large := b.elements >= largeBatch
-	b.elements = 0
-	if w == nil || !large {
+	large := b.size >= largeBatch
+	b.size = 0
+	if w == nil {
+		return b.Flush()
+	}
+	w.circle.writing.Lock()
+	defer w.circle.writing.Unlock()
+	if !large {
 		return b.Flush()
 	}
 	before, err := b.GetGen()
 	if err != nil {
 		return err
 	}
-	if err := w.conn.LeaveGroup(unix.NFNLGRP_NFTABLES); err != nil {
-		return err
+	watches := w.circle.watches()
+	for _, watch := range watches {
+		_ = watch.conn.LeaveGroup(unix.NFNLGRP_NFTABLES) // One that stays only makes the batch slower.
 	}
 	failure := b.Flush()
 	expected := before.ID
 	if failure == nil {
 		expected++
 	}
-	if err := w.conn.JoinGroup(unix.NFNLGRP_NFTABLES); err != nil {
-		return err // The Sync that follows joins again.
+	var deaf error
+	for _, watch := range watches {
+		deaf = errors.Join(deaf, watch.conn.JoinGroup(unix.NFNLGRP_NFTABLES))
 	}
-	if after, err := b.GetGen(); err != nil || after.ID != expected {
-		w.noteLoss()
+	if after, err := b.GetGen(); deaf != nil || err != nil || after.ID != expected {
+		for _, watch := range watches {
+			watch.noteLoss() // The Sync that follows joins again.
+		}
 	}
 	return failure
 }

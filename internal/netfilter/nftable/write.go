@@ -13,8 +13,8 @@ const elementsPerCall = 8192
 // A batch is a transaction that is being queued.
 type batch struct {
 	*nftables.Conn
-	// elements counts those that it adds or removes.
-	elements int
+	// size counts the rules that it adds, and the elements that it adds or removes.
+	size int
 }
 
 // A change is the elements to take out of each set, and to put in.
@@ -83,6 +83,7 @@ func (t *Table[T]) write(b *batch, c change) error {
 		b.AddTable(t.table)
 		t.written = map[string][]string{}
 	}
+	t.addBrought(b)
 	var ended []*Set
 	for name, s := range t.sets {
 		if !s.wanted() {
@@ -108,6 +109,10 @@ func (t *Table[T]) write(b *batch, c change) error {
 			return err
 		}
 	}
+	if err := t.fillBrought(b); err != nil {
+		return err
+	}
+	t.removeEnded(b)
 	for _, s := range ended {
 		if s.present {
 			b.DelSet(s.in(t.table))
@@ -134,6 +139,7 @@ func (t *Table[T]) writeChain(b *batch, chain *nftables.Chain, rules []Rule) err
 			kept++
 		} else {
 			b.AddRule(r.sealedIn(chain))
+			b.size++
 		}
 	}
 	if kept == len(have) {
@@ -166,7 +172,7 @@ func (t *Table[T]) writeSet(b *batch, s *Set, c change) error {
 type elementCall func(*nftables.Set, []nftables.SetElement) error
 
 func (b *batch) queue(call elementCall, s *nftables.Set, list []nftables.SetElement) error {
-	b.elements += len(list)
+	b.size += len(list)
 	for chunk := range slices.Chunk(list, elementsPerCall) {
 		if err := call(s, chunk); err != nil {
 			return err
@@ -187,7 +193,7 @@ func (t *Table[T]) prune(b *batch, stale func(key, value []byte) bool) error {
 		}
 		lists, values := map[*Set][]nftables.SetElement{}, map[string][]byte{}
 		for _, part := range parts {
-			elements, err := ReadElements(t.table.Name, part.Name)
+			elements, err := readElements(t.table, part.Name)
 			if err != nil {
 				return err
 			}
@@ -223,4 +229,8 @@ func (t *Table[T]) forget() {
 	for _, s := range t.sets {
 		s.present = false
 	}
+	for _, c := range t.brought {
+		c.written = false
+	}
+	t.ended = nil
 }

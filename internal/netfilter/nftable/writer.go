@@ -9,7 +9,7 @@ import (
 // A Writer keeps some tables in the kernel. It is for use by one goroutine.
 type Writer[T any] struct {
 	conn   *nftables.Conn
-	owns   func(table string) bool
+	owns   Ownership
 	tables []*Table[T]
 	// synced says that the tables know what the kernel holds, so that Update may be called.
 	synced bool
@@ -22,9 +22,18 @@ type Writer[T any] struct {
 	suspect map[string]bool
 }
 
-// NewWriter opens nftables and changes nothing. owns says which inet tables are the caller's, whether or not they
-// are in use.
-func NewWriter[T any](owns func(table string) bool) (*Writer[T], error) {
+// An Ownership says which tables are a writer's, whether or not they are in use. No two of them may share a name.
+type Ownership func(family nftables.TableFamily, table string) bool
+
+// Inet is the ownership of some inet tables.
+func Inet(owns func(table string) bool) Ownership {
+	return func(family nftables.TableFamily, table string) bool {
+		return family == nftables.TableFamilyINet && owns(table)
+	}
+}
+
+// NewWriter opens nftables and changes nothing.
+func NewWriter[T any](owns Ownership) (*Writer[T], error) {
 	conn, err := Connect()
 	if err != nil {
 		return nil, err
@@ -194,22 +203,28 @@ func (w *Writer[T]) ReadSets(table string) (map[string][]nftables.SetElement, er
 		if s.HasTimeout || s.Anonymous {
 			continue
 		}
-		if all[s.Name], err = ReadElements(table, s.Name); err != nil {
+		if all[s.Name], err = readElements(present[table], s.Name); err != nil {
 			return nil, Explain("read table "+table, err)
 		}
 	}
 	return all, nil
 }
 
+// Count returns how many of the owned tables the kernel has.
+func (w *Writer[T]) Count() (int, error) {
+	present, err := w.present()
+	return len(present), err
+}
+
 // present returns the owned tables that the kernel has.
 func (w *Writer[T]) present() (map[string]*nftables.Table, error) {
-	all, err := w.conn.ListTablesOfFamily(nftables.TableFamilyINet)
+	all, err := w.conn.ListTables()
 	if err != nil {
 		return nil, Explain("list the nftables tables", err)
 	}
 	owned := map[string]*nftables.Table{}
 	for _, t := range all {
-		if w.owns(t.Name) {
+		if w.owns(t.Family, t.Name) {
 			owned[t.Name] = t
 		}
 	}

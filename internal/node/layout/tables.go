@@ -8,6 +8,13 @@ const (
 	HostPortsTable = "twill-hostports"
 )
 
+// The tables of network policy: one of the inet family, and one of the bridge family. The first release would take a
+// name with a hyphen for an engine's.
+const (
+	PolicyTable = "twill_policy"
+	GuardTable  = "twill_guard"
+)
+
 // EngineTable returns the name of a service engine's table.
 func EngineTable(engine string) string { return SharedTable + "-" + engine }
 
@@ -22,5 +29,10 @@ func EngineOfTable(table string) string {
 
 // IsOwnTable reports whether a table's name is one of twill's.
 func IsOwnTable(table string) bool {
+	return IsServiceTable(table) || table == PolicyTable || table == GuardTable
+}
+
+// IsServiceTable reports whether it is one of those that translate and masquerade.
+func IsServiceTable(table string) bool {
 	return table == SharedTable || table == HostPortsTable || EngineOfTable(table) != ""
 }

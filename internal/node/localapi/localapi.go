@@ -17,6 +17,10 @@ const PathNetwork = "/v1/network"
 // and answers once that pod's host ports work, or with an Error that says why they cannot.
 const PathHostPorts = "/v1/hostports/"
 
+// PathIsolate is followed by the name of a new pod's veth, which is a port of the bridge and still down. The daemon
+// answers once network policy holds for that pod, or with an Error that says why it cannot.
+const PathIsolate = "/v1/isolate/"
+
 // PathPodsChanged makes the daemon read the pod records again.
 const PathPodsChanged = "/v1/pods-changed"
 
@@ -38,6 +42,8 @@ type Network struct {
 	MaxSegments int `json:"maxSegments,omitempty"`
 	// DNS is missing where the node serves no names.
 	DNS *DNS `json:"dns,omitempty"`
+	// Policy says that the plugin must ask PathIsolate before it lets the pod send.
+	Policy bool `json:"policy,omitempty"`
 }
 
 // DNS is how a pod resolves the services' names.

@@ -43,7 +43,8 @@ type Record struct {
 	// Network and Runtime say whose GC may remove the pod. A record of the first release has neither.
 	Network string  `json:"network,omitempty"`
 	Runtime Runtime `json:"runtime,omitempty"`
-	// Name and Labels come from the runtime, if it gives any.
+	// Name and Labels come from the runtime, if it gives any, and UID from the kubelet.
+	UID       string            `json:"uid,omitempty"`
 	Name      string            `json:"name,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`
 	HostPorts []HostPort        `json:"hostPorts,omitempty"`

@@ -41,7 +41,7 @@ func Describe(env map[string]string) (name string, labels map[string]string) {
 	switch name, namespace := env["K8S_POD_NAME"], env["K8S_POD_NAMESPACE"]; {
 	case env["NOMAD_JOB_ID"] != "":
 		return env["NOMAD_JOB_ID"] + "." + env["NOMAD_GROUP_NAME"], labels
-	case namespace != "" && namespace != name: // podman gives the container's name as both.
+	case namespace != "" && (namespace != name || env["K8S_POD_UID"] != ""): // podman gives the container's name as both, and no UID.
 		return namespace + "/" + name, labels
 	default:
 		return cmp.Or(name, env["NERDCTL_CNI_DHCP_HOSTNAME"]), labels

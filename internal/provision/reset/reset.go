@@ -15,6 +15,7 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/uplink"
 	"twill/internal/netfilter/firewall"
+	"twill/internal/netfilter/isolation"
 	"twill/internal/node/layout"
 	"twill/internal/node/podrun"
 	"twill/internal/node/pods"
@@ -117,9 +118,9 @@ func dismantle(p layout.Paths, saved state.Saved) error {
 	)...)
 }
 
-// removeServiceRouting deletes all that any engine has made on the node.
+// removeServiceRouting deletes all that policy and any engine have made on the node.
 func removeServiceRouting(p layout.Paths) error {
-	return errors.Join(state.CloseLoopback(p), firewall.Remove(), ipvs.Remove(p.StateDir),
+	return errors.Join(state.CloseLoopback(p), firewall.Remove(), isolation.Remove(), ipvs.Remove(p.StateDir),
 		statefile.Remove(p.SavedServices(), p.SavedPolicies(), p.SavedInventory()))
 }
 

@@ -94,6 +94,13 @@ func (v *Var[T]) Withdraw() {
 	v.store(none, false)
 }
 
+// Constant returns a value that is known, and never changes.
+func Constant[T any](value T) *Value[T] {
+	v := new(Var[T])
+	v.Set(value)
+	return &v.Value
+}
+
 // Select returns a part of a value. Its readers are woken only when that part changes.
 func Select[T, Part any](whole *Value[T], pick func(T) Part) *Value[Part] {
 	var (

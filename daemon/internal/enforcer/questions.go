@@ -1,0 +1,85 @@
+package enforcer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"twill/internal/policy"
+	"twill/internal/reconcile/loop"
+	"twill/internal/reconcile/publish"
+)
+
+// Matters reports whether a new pod must be awaited.
+func (e *Enforcer) Matters() bool {
+	active, known := e.active.Get()
+	return e.in.Enabled && (active || !known || e.in.Policies.Len() > 0 || e.in.Policies.Extent() == publish.Unknown)
+}
+
+// Await returns once the kernel has a new pod's rules and nothing of its addresses' last holder, or with the reason
+// why it cannot. The pod's link must be a port of the bridge, and still down.
+func (e *Enforcer) Await(ctx context.Context, veth string) error {
+	if err := e.in.Refresh(ctx, veth); err != nil {
+		return err
+	}
+	for deadline := time.Now().Add(labelPatience); ; {
+		e.demanded.Store(true)
+		if err := e.loop.Flush(ctx); err != nil && !errors.Is(err, loop.ErrWaiting) {
+			return err
+		}
+		enforced, obstacle := e.standing(veth)
+		if obstacle == nil && !enforced {
+			return nil
+		}
+		if obstacle == nil {
+			record, _ := e.in.Pods.Get(veth)
+			return errors.Join(e.sweeper.await(ctx, record.Addrs), e.in.Kernel.Pin([]string{veth}))
+		}
+		if time.Now().After(deadline) {
+			return obstacle
+		}
+		select {
+		case <-ctx.Done():
+			return obstacle
+		case <-time.After(tick / 10):
+		}
+	}
+}
+
+var errNotWritten = errors.New("the rules of network policy have not been written yet")
+
+func (e *Enforcer) standing(veth string) (enforced bool, obstacle error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	r := e.ruleset
+	switch {
+	case e.obstacle != nil || r == nil:
+		return false, e.obstacle
+	case r.held:
+		obstacle = errRepairWaits
+	case !r.synced:
+		obstacle = errNotWritten
+	}
+	return true, cmp.Or(obstacle, r.locals.whyUnknown(veth))
+}
+
+// Judge says what the policies that the node knows make of a connection. It returns false while it enforces none.
+func (e *Enforcer) Judge(c policy.Connection) (_ policy.Verdict, enforced bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.ruleset == nil {
+		return policy.Verdict{}, false
+	}
+	return e.ruleset.compiler.Judge(c), true
+}
+
+// Pods returns those of the node's for which policy is enforced.
+func (e *Enforcer) Pods() []*policy.Pod {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.ruleset == nil {
+		return nil
+	}
+	return e.ruleset.locals.all()
+}

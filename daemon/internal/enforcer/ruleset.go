@@ -1,0 +1,33 @@
+package enforcer
+
+import (
+	"twill/internal/netfilter/isolation"
+	"twill/internal/node/pods"
+	"twill/internal/policy"
+	"twill/internal/reconcile/publish"
+)
+
+// A ruleset is what the node enforces under one config.
+type ruleset struct {
+	config   isolation.Config
+	compiler *policy.Compiler
+	locals   *locals
+	// saved says that it comes from the state directory, and not from the store.
+	saved bool
+
+	// tables is nil until the first Sync.
+	tables Tables
+	// synced says that they hold the compiler's rules. held says that their repair must wait.
+	synced, held bool
+}
+
+func newRuleset(config isolation.Config, in Inputs) *ruleset {
+	return &ruleset{config: config, compiler: policy.NewCompiler(config.Subnets), locals: newLocals(in)}
+}
+
+func (r *ruleset) apply(change policy.Change, records publish.Change[string, pods.Record]) (_ policy.Delta, err error) {
+	if change.Local, err = r.locals.follow(records, change.Pods); err != nil {
+		return policy.Delta{}, err
+	}
+	return r.compiler.Apply(change), nil
+}
