@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"twill/internal/control/kubeapi"
+	policies "twill/internal/policy/kube"
 	"twill/internal/reconcile/unwind"
 	"twill/subnet"
 	nodes "twill/subnet/kube"
@@ -23,6 +24,7 @@ type Kubernetes struct {
 	api      *kubeapi.Client
 	registry *nodes.Registry
 	catalog  *services.Catalog
+	policies *policies.Reader
 }
 
 // OpenKubernetes checks the settings, and does not wait for an answer.
@@ -31,7 +33,13 @@ func OpenKubernetes(settings kubeapi.Settings, node nodes.Config, catalog servic
 	if err != nil {
 		return nil, err
 	}
-	return &Kubernetes{log: catalog.Log, api: api, registry: nodes.New(api, node), catalog: services.New(api, catalog)}, nil
+	return &Kubernetes{
+		log:      catalog.Log,
+		api:      api,
+		registry: nodes.New(api, node),
+		catalog:  services.New(api, catalog),
+		policies: policies.New(api, catalog.Log),
+	}, nil
 }
 
 // Run implements Store.

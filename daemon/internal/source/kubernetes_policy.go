@@ -2,21 +2,16 @@ package source
 
 import (
 	"context"
-	"errors"
 
 	"twill/internal/policy"
 )
 
-var errNoKubernetesPolicy = errors.New("twill does not read network policy from Kubernetes")
-
 // WatchPolicies implements PolicyWatcher.
-func (*Kubernetes) WatchPolicies(ctx context.Context, _ *policy.Policies, report func(error)) {
-	report(errNoKubernetesPolicy)
-	<-ctx.Done()
+func (k *Kubernetes) WatchPolicies(ctx context.Context, to *policy.Policies, report func(error)) {
+	k.policies.WatchPolicies(ctx, to, report)
 }
 
 // WatchInventory implements PolicyWatcher.
-func (*Kubernetes) WatchInventory(ctx context.Context, _ *policy.Inventory, report func(error)) {
-	report(errNoKubernetesPolicy)
-	<-ctx.Done()
+func (k *Kubernetes) WatchInventory(ctx context.Context, to *policy.Inventory, report func(error)) {
+	k.policies.WatchInventory(ctx, to, report)
 }

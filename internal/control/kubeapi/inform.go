@@ -10,8 +10,10 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
@@ -62,8 +64,11 @@ func Differences[K ~string, T any](held map[K]*T, c Change[*T]) iter.Seq2[K, *T]
 type Informer[O Object, T any] struct {
 	Group    rest.Interface
 	Resource string
-	// Labels selects among the objects.
-	Labels string
+	// Labels and Fields select among the objects.
+	Labels, Fields string
+	// Paged has a server that cannot stream a listing send it in pages, so that few whole objects are held at once. It
+	// costs the server more, since older ones cannot answer that from their cache.
+	Paged bool
 	// Example is an empty object.
 	Example O
 	Trim    func(O) T
@@ -75,12 +80,16 @@ type Informer[O Object, T any] struct {
 // Run works until the context ends. A watch that has expired is followed by another full listing.
 func (i Informer[O, T]) Run(ctx context.Context, c *Client) {
 	request := func(options metav1.ListOptions) *rest.Request {
-		options.LabelSelector = i.Labels
+		options.LabelSelector, options.FieldSelector = i.Labels, i.Fields
 		return i.Group.Get().Resource(i.Resource).VersionedParams(&options, metav1.ParameterCodec)
 	}
 	source := &cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			list, err := request(options).Do(ctx).Get()
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (list runtime.Object, err error) {
+			if i.Paged {
+				list, err = sink[O, T](i).readPages(ctx, request)
+			} else {
+				list, err = request(options).Do(ctx).Get()
+			}
 			if err != nil && ctx.Err() == nil {
 				i.Report(c.Explain(err))
 			}
@@ -117,9 +126,16 @@ func isAnswer(err error) bool { return errors.As(err, new(*apierrors.StatusError
 
 // trimmed is an object while a listing is collected, which needs its name.
 type trimmed[T any] struct {
-	metav1.ObjectMeta
+	name  cache.ObjectName
 	value T
 }
+
+func (t *trimmed[T]) GetObjectMeta() metav1.Object {
+	return &metav1.ObjectMeta{Name: t.name.Name, Namespace: t.name.Namespace}
+}
+
+func (t *trimmed[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+func (t *trimmed[T]) DeepCopyObject() runtime.Object   { return new(*t) }
 
 // sink is what client-go fills.
 type sink[O Object, T any] Informer[O, T]
@@ -129,14 +145,40 @@ func (s sink[O, T]) trim(object any) *trimmed[T] {
 		return t
 	}
 	o := object.(O)
-	return &trimmed[T]{metav1.ObjectMeta{Name: o.GetName(), Namespace: o.GetNamespace()}, s.Trim(o)}
+	return &trimmed[T]{cache.MetaObjectToName(o), s.Trim(o)}
+}
+
+const pageSize = 250
+
+// readPages returns the present objects, trimmed. It names no resource version, since a server that is asked for one
+// may ignore the limit.
+func (s sink[O, T]) readPages(ctx context.Context, request func(metav1.ListOptions) *rest.Request) (runtime.Object, error) {
+	all := new(metav1.List)
+	for options := (metav1.ListOptions{Limit: pageSize}); ; {
+		page, err := request(options).Do(ctx).Get()
+		if err != nil {
+			return nil, err
+		}
+		about, err := meta.ListAccessor(page)
+		if err != nil {
+			return nil, err
+		}
+		all.ResourceVersion, options.Continue = about.GetResourceVersion(), about.GetContinue()
+		err = meta.EachListItem(page, func(object runtime.Object) error {
+			all.Items = append(all.Items, runtime.RawExtension{Object: s.trim(object)})
+			return nil
+		})
+		if err != nil || options.Continue == "" {
+			return all, err
+		}
+	}
 }
 
 func (s sink[O, T]) change(full bool, objects ...any) error {
 	c := Change[T]{Full: full, Put: make(map[string]T, len(objects))}
 	for _, object := range objects {
 		t := s.trim(object)
-		c.Put[cache.MetaObjectToName(t).String()] = t.value
+		c.Put[t.name.String()] = t.value
 	}
 	s.Apply(c)
 	return nil

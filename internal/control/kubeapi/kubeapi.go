@@ -48,6 +48,8 @@ type Settings struct {
 // A Client is safe for concurrent use.
 type Client struct {
 	Core, Discovery, Networking rest.Interface
+	// Policy and Extensions have ClusterNetworkPolicies and CustomResourceDefinitions, as Customs.
+	Policy, Extensions rest.Interface
 	// Server is the URL in use.
 	Server string
 
@@ -71,6 +73,7 @@ func New(config *rest.Config) (*Client, error) {
 	if err := errors.Join(corev1.AddToScheme(scheme), discoveryv1.AddToScheme(scheme), networkingv1.AddToScheme(scheme)); err != nil {
 		return nil, err
 	}
+	addCustomKinds(scheme)
 	config.NegotiatedSerializer, config.UserAgent = serializer.NewCodecFactory(scheme).WithoutConversion(), "twill"
 	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeProtobuf, runtime.ContentTypeProtobuf+","+runtime.ContentTypeJSON
 	// Its callers pace themselves, and the server has its own fairness.
@@ -82,10 +85,14 @@ func New(config *rest.Config) (*Client, error) {
 	c := &Client{Server: config.Host, events: make(chan *corev1.Event, eventQueue)}
 	for into, group := range map[*rest.Interface]schema.GroupVersion{
 		&c.Core: corev1.SchemeGroupVersion, &c.Discovery: discoveryv1.SchemeGroupVersion, &c.Networking: networkingv1.SchemeGroupVersion,
+		&c.Policy: policyGroup, &c.Extensions: extensionsGroup,
 	} {
 		own := rest.CopyConfig(config)
 		if own.GroupVersion, own.APIPath = &group, "/apis"; group.Group == "" {
 			own.APIPath = "/api"
+		}
+		if customKinds[group] != "" {
+			own.ContentType, own.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
 		}
 		if *into, err = rest.RESTClientForConfigAndClient(own, shared); err != nil {
 			return nil, fmt.Errorf("--kube-api-url: %w", err)

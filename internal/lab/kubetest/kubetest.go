@@ -26,14 +26,26 @@ import (
 	"twill/internal/control/kubeapi"
 )
 
+const (
+	definitions = "customresourcedefinitions"
+	// clusterPolicies are served only while there is a definition.
+	clusterPolicies = "clusternetworkpolicies"
+)
+
 // kinds holds the kind and API version of each resource that is served.
 var kinds = map[string][2]string{
-	"nodes":          {"Node", "v1"},
-	"services":       {"Service", "v1"},
-	"endpointslices": {"EndpointSlice", "discovery.k8s.io/v1"},
+	"nodes":           {"Node", "v1"},
+	"services":        {"Service", "v1"},
+	"endpointslices":  {"EndpointSlice", "discovery.k8s.io/v1"},
+	"pods":            {"Pod", "v1"},
+	"namespaces":      {"Namespace", "v1"},
+	"events":          {"Event", "v1"},
+	"networkpolicies": {"NetworkPolicy", "networking.k8s.io/v1"},
+	definitions:       {"CustomResourceDefinition", "apiextensions.k8s.io/v1"},
+	clusterPolicies:   {"ClusterNetworkPolicy", "policy.networking.k8s.io/v1alpha2"},
 }
 
-// A Server lists and watches objects, and patches Nodes. It has no other resource.
+// A Server lists and watches objects, patches Nodes and counts Events. A kubeapi.Custom must state its kind.
 type Server struct {
 	Client *kubeapi.Client
 
@@ -43,8 +55,9 @@ type Server struct {
 	history []event
 	expired int
 	// failure, unless it is nil, is the fate of every request.
-	failure error
-	counts  map[string]int
+	failure   error
+	forbidden []string
+	counts    map[string]int
 	// changed is closed, and replaced, after each change.
 	changed chan struct{}
 }
@@ -102,6 +115,9 @@ func (s *Server) SetAway(away bool) {
 // Fail ends every watch and has every request fail with an error, or with nil ends that.
 func (s *Server) Fail(err error) { s.edit(func() { s.failure = err }) }
 
+// Forbid refuses new requests for some resources, and for no others.
+func (s *Server) Forbid(resources ...string) { s.edit(func() { s.forbidden = resources }) }
+
 // Expire forgets the changes so far, so that a watch that has missed one must list again.
 func (s *Server) Expire() { s.edit(func() { s.expired = len(s.history) }) }
 
@@ -121,7 +137,8 @@ func (s *Server) Node(name string) (n *corev1.Node) {
 }
 
 func (s *Server) record(change string, o kubeapi.Object) {
-	resource := strings.ToLower(reflect.TypeOf(o).Elem().Name()) + "s"
+	kind := cmp.Or(o.GetObjectKind().GroupVersionKind().Kind, reflect.TypeOf(o).Elem().Name())
+	resource := strings.Replace(strings.ToLower(kind)+"s", "policys", "policies", 1)
 	o.SetResourceVersion(strconv.Itoa(len(s.history) + 2))
 	text, _ := json.Marshal(o) // The API's types always can be.
 	text = fmt.Appendf(nil, `{"kind":%q,"apiVersion":%q,%s`, kinds[resource][0], kinds[resource][1], text[1:])
@@ -145,7 +162,13 @@ func (s *Server) RoundTrip(r *http.Request) (*http.Response, error) {
 		return nil, s.failure
 	case r.Method == http.MethodPatch:
 		return s.patchNode(path.Base(path.Dir(r.URL.Path)), r.Body)
-	case s.objects[resource] == nil:
+	case r.Method == http.MethodPost:
+		s.counts["create "+resource]++
+		return respond(http.StatusCreated, "{}"), nil
+	case slices.Contains(s.forbidden, resource):
+		return respond(http.StatusForbidden, failure, http.StatusForbidden, "Forbidden"), nil
+	case !s.serves(resource):
+		s.counts["miss "+resource]++
 		return respond(http.StatusNotFound, failure, http.StatusNotFound, "NotFound"), nil
 	case query.Has("sendInitialEvents"):
 		return respond(http.StatusUnprocessableEntity, failure, http.StatusUnprocessableEntity, "Invalid"), nil
@@ -161,9 +184,24 @@ func (s *Server) RoundTrip(r *http.Request) (*http.Response, error) {
 		return response, nil
 	}
 	s.counts["list "+resource]++
-	items, err := json.Marshal(slices.Collect(maps.Values(s.objects[resource])))
-	const list = `{"kind":"%sList","apiVersion":%q,"metadata":{"resourceVersion":"%d"},"items":%s}`
-	return respond(http.StatusOK, list, kinds[resource][0], kinds[resource][1], len(s.history)+1, items), err
+	keys, next := slices.Sorted(maps.Keys(s.objects[resource])), ""
+	first, _ := slices.BinarySearch(keys, query.Get("continue"))
+	keys = keys[first:]
+	// As from a real server's cache, any version at all comes whole.
+	if limit, _ := strconv.Atoi(query.Get("limit")); limit > 0 && limit < len(keys) && query.Get("resourceVersion") != "0" {
+		keys, next = keys[:limit], keys[limit]
+	}
+	var page []json.RawMessage
+	for _, key := range keys {
+		page = append(page, s.objects[resource][key])
+	}
+	items, err := json.Marshal(page)
+	const list = `{"kind":"%sList","apiVersion":%q,"metadata":{"resourceVersion":"%d","continue":%q},"items":%s}`
+	return respond(http.StatusOK, list, kinds[resource][0], kinds[resource][1], len(s.history)+1, next, items), err
+}
+
+func (s *Server) serves(resource string) bool {
+	return s.objects[resource] != nil && (resource != clusterPolicies || len(s.objects[definitions]) > 0)
 }
 
 func respond(status int, format string, args ...any) *http.Response {
@@ -190,7 +228,7 @@ func (s *Server) stream(ctx context.Context, w io.WriteCloser, resource string, 
 	defer w.Close()
 	for ctx.Err() == nil {
 		s.mu.Lock()
-		events, away, changed := s.history[next:], s.failure != nil, s.changed
+		events, away, changed := s.history[next:], s.failure != nil || !s.serves(resource), s.changed
 		s.mu.Unlock()
 		if away {
 			return
