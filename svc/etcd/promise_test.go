@@ -9,4 +9,5 @@ import (
 func TestStoredFormatsOpen(t *testing.T) {
 	promise.Opens(t, "service", serviceFormat)
 	promise.Opens(t, "selection", selectionFormat)
+	promise.Opens(t, "ledger", ledgerFormat)
 }

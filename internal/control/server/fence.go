@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -23,11 +22,25 @@ const (
 	fenceLife     = 30 * 24 * time.Hour
 )
 
-// These files in a seat's folder hold the addresses of the server that has fenced it, and of the former servers that
-// it could not fence.
+// These files are in a seat's folder.
 const (
-	fencedFile   = "fenced"
-	unfencedFile = "unfenced"
+	fencedFile   = "fenced.json"
+	unfencedFile = "unfenced.json"
+)
+
+// A fencedNote names the restored server that has fenced this one.
+type fencedNote struct {
+	By netip.Addr `json:"by"`
+}
+
+// An unfencedNote names the former servers that run, and that this one could not fence.
+type unfencedNote struct {
+	Servers []string `json:"servers"`
+}
+
+var (
+	fencedFormat   = statefile.Format[fencedNote]{Version: 1}
+	unfencedFormat = statefile.Format[unfencedNote]{Version: 1}
 )
 
 // ErrFenced ends a server whose store a restore has replaced.
@@ -35,9 +48,14 @@ var ErrFenced = errors.New("this server's store has been replaced by a restore")
 
 // Fenced returns an ErrFenced if the machine's server is.
 func (d Disk) Fenced(seat cluster.Seat) error {
-	by, err := os.ReadFile(d.of(seat, fencedFile))
-	if err != nil {
-		return nil //nolint:nilerr // Without the file it is not.
+	path := d.of(seat, fencedFile)
+	if !statefile.Exists(path) {
+		return nil
+	}
+	// A note that cannot be read still fences.
+	by := "another server"
+	if note, err := fencedFormat.Load(path); err == nil {
+		by = note.By.String()
 	}
 	return fmt.Errorf("%w on %s, so it stays stopped; run `twill join` here with a new token from there", ErrFenced, by)
 }
@@ -48,9 +66,9 @@ func (d Disk) Trouble() error {
 	if err != nil {
 		return nil //nolint:nilerr // A machine that is no server has none, and a server says why it cannot start.
 	}
-	if former, err := os.ReadFile(d.of(seat, unfencedFile)); err == nil {
+	if note, err := unfencedFormat.Load(d.of(seat, unfencedFile)); err == nil {
 		return fmt.Errorf("a server of the cluster from before the restore runs at %s, and is too old to be stopped from here; "+
-			"nodes may follow its store, so stop twill there, and run `twill join` with a new token", former)
+			"nodes may follow its store, so stop twill there, and run `twill join` with a new token", strings.Join(note.Servers, ", "))
 	}
 	return d.Fenced(seat)
 }
@@ -64,7 +82,7 @@ func (s *server) takeFence(r *http.Request, fence cluster.Fence) (struct{}, erro
 		return struct{}{}, nil
 	}
 	// The upkeep finds the file, and ends the server.
-	_, err := statefile.Write(s.Disk.of(s.seat, fencedFile), []byte(fence.By.String()), 0o600)
+	err := fencedFormat.Save(s.Disk.of(s.seat, fencedFile), fencedNote{By: fence.By})
 	if err != nil {
 		err = busy("%w", err)
 	}
@@ -113,7 +131,7 @@ func (s *server) noteAnswers(asked []netip.Addr, answers []error) (pending []net
 	}
 	// With a full disk, the next round tries again.
 	if path := s.Disk.of(s.seat, unfencedFile); len(unfenced) > 0 {
-		_, _ = statefile.Write(path, []byte(strings.Join(unfenced, ", ")), 0o600)
+		_ = unfencedFormat.Save(path, unfencedNote{Servers: unfenced})
 	} else {
 		_ = statefile.Remove(path)
 	}

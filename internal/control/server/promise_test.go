@@ -9,4 +9,6 @@ import (
 
 func TestStoredFormatsOpen(t *testing.T) {
 	promise.Opens(t, "seat", seatFormat, `"AUTHORITY"`, pkitest.AuthorityJSON(t))
+	promise.Opens(t, "fenced", fencedFormat)
+	promise.Opens(t, "unfenced", unfencedFormat)
 }

@@ -339,5 +339,8 @@ func TestOnlyARestoreOfItsOwnStoreFencesAServer(t *testing.T) {
 	labtest.Check(t, errors.Join(cluster.SendFence(t.Context(), f.seat.Authority, f.seat.Address, other), f.Disk.Trouble()))
 
 	_ = cluster.SendFence(t.Context(), f.seat.Authority, f.seat.Address, cluster.Fence{Stores: []pki.Pin{own}, By: f.seat.Address})
-	labtest.Refused(t, f.Disk.Trouble(), "replaced by a restore")
+	labtest.Refused(t, f.Disk.Trouble(), "replaced by a restore on "+f.seat.Address.String())
+	_, err := statefile.Write(f.Disk.of(f.seat, fencedFile), []byte(`{"version":2}`), 0o600)
+	labtest.Check(t, err)
+	labtest.Refused(t, f.Disk.Trouble(), "replaced by a restore on another server")
 }
