@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"bufio"
 	"errors"
 	"fmt"
 	"net"
@@ -251,14 +252,27 @@ func TestTheLocalAPIBoundsRateAndSize(t *testing.T) {
 	if err == nil {
 		t.Error("a huge request was answered")
 	}
-	var refused atomic.Bool
-	flood := labtest.Repeat(1_000_000, 8, func(int) error {
-		if _, err := localapi.GetText(labtest.Context(t), socket, "/v1/nothing"); err != nil && contains(err, "too often") {
-			refused.Store(true)
+	// With a connection for each request, or a wait for each answer, a busy machine stays below the limit.
+	conn, err := net.Dial("unix", socket)
+	labtest.Check(t, err)
+	var flood sync.WaitGroup
+	defer flood.Wait()
+	defer conn.Close()
+	flood.Go(func() {
+		for requests := []byte(strings.Repeat("GET /v1/nothing HTTP/1.1\r\nHost: twill\r\n\r\n", 100)); ; {
+			if _, err := conn.Write(requests); err != nil {
+				return
+			}
 		}
-		return nil
 	})
-	defer flood.Stop(t, 0)
+	var refused atomic.Bool
+	flood.Go(func() {
+		for lines := bufio.NewScanner(conn); lines.Scan(); {
+			if strings.Contains(lines.Text(), "too often") {
+				refused.Store(true)
+			}
+		}
+	})
 	labtest.Eventually(t, func() error {
 		if !refused.Load() {
 			return errors.New("no request was refused")
