@@ -254,8 +254,13 @@ func TestTraceFailsWhereNoAnswerComes(t *testing.T) {
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		t.Parallel()
 		s := newScene(t, labtest.On(engine, lab.IPv4))
-		s.sh(s.here.Host, `ip link add wan up type veth peer name provider; ip link set provider up; ip address add 203.0.113.1/24 dev wan
+		provider, err := lab.NewHost("provider")
+		labtest.Check(t, err)
+		t.Cleanup(provider.Destroy)
+		s.sh(s.here.Host, `ip link add wan up type veth peer name eth0 netns `+provider.Path()+`; ip address add 203.0.113.1/24 dev wan
 			ip route add default via 203.0.113.9 table 100; ip rule add priority 30000 from 203.0.113.1 table 100; sysctl net.ipv4.conf.all.rp_filter=2`)
+		s.sh(provider, `ip link set eth0 up; ip address add 203.0.113.9/24 dev eth0; ip address add 198.51.100.77/32 dev eth0
+			ip route add 203.0.113.1 dev eth0 src 198.51.100.77`)
 		s.sh(s.far.Host, chain("input", "meta l4proto udp drop"))
 		ends := func(want diagnose.Code, args ...string) {
 			t.Helper()
@@ -270,10 +275,17 @@ func TestTraceFailsWhereNoAnswerComes(t *testing.T) {
 		ends(diagnose.NotCarried, "client", "239.1.2.3:5000/udp")
 		ends(diagnose.NoAnswer, "--probe", timeout(time.Second), "client", s.far.Addrs[0].String()+":8080/udp")
 		ends("", "198.51.100.77", fmt.Sprint("192.0.2.1:", nodePort))
-		// A proxy answers from the address that was asked, so its replies meet the rule.
-		if engine == "nftables" {
-			ends(diagnose.ReplyAstray, "198.51.100.77", fmt.Sprint("203.0.113.1:", nodePort))
+		second := lab.At(svc.TCP, netip.MustParseAddr("203.0.113.1"), nodePort)
+		// Only IPVS routes a reply with the address that was asked, so that it meets the rule.
+		if engine != "ipvs" {
+			ends(diagnose.ReplyAstray, "198.51.100.77", second.Addr.String())
+			if _, err := provider.Ask(second, time.Second); err == nil {
+				t.Error("the reply that trace gave up on has arrived")
+			}
+			s.sh(s.here.Host, "ip route add 198.51.100.77 via 203.0.113.9")
 		}
+		labtest.Reach(t, provider, second)
+		ends("", "198.51.100.77", second.Addr.String())
 	})
 }
 

@@ -70,9 +70,13 @@ func (w *walker) isDirect(other *site) bool {
 // liveWay asks the kernel, as for a packet of the node's own or for one that came in by a link.
 func (w *walker) liveWay(own bool) (way, error) {
 	options := &netlink.RouteGetOptions{Mark: w.packet.Mark}
-	if !own {
+	switch asked := w.packet.Original.Addr(); {
+	case w.answersOutside() && w.crossing.by.Balancer != nil && w.at.isOwn(asked):
+		// IPVS routes a reply again, once it has given it the address that was asked.
+		options.SrcAddr = asked.AsSlice()
+	case !own:
 		options.Iif, options.SrcAddr = w.packet.In, w.packet.From.Addr().AsSlice()
-	} else if w.answersOutside() && w.at.isOwn(w.packet.From.Addr()) {
+	case w.answersOutside() && w.at.isOwn(w.packet.From.Addr()):
 		options.SrcAddr = w.packet.From.Addr().AsSlice()
 	}
 	return askKernel(w.packet.To.Addr(), options)
@@ -144,7 +148,7 @@ func (w *walker) route(own bool) way {
 		if hop.Fault == nil {
 			w.judgeRoute(&hop, want, have, err)
 		}
-		if hop.Fault == nil && !own {
+		if hop.Fault == nil {
 			hop.Fault = w.checkReplyLink(have)
 		}
 	}
@@ -197,7 +201,7 @@ func (w *walker) judgeRoute(hop *Hop, want, have way, err error) {
 func (w *walker) answersOutside() bool { return w.packet.Reply && w.siteOf(w.packet.To.Addr()) == nil }
 
 // checkReplyLink finds a reply that misses the policy rule of the address which its client asked for. The
-// kernel routes it while it still has the endpoint's address.
+// kernel routes it while it still has the address of the endpoint, or of the proxy.
 func (w *walker) checkReplyLink(have way) *diagnose.Finding {
 	asked, client := w.packet.Original.Addr(), w.packet.To.Addr()
 	if !w.answersOutside() || !w.at.isOwn(asked) {
