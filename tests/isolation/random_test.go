@@ -1,13 +1,11 @@
 package isolation
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"twill/internal/lab"
@@ -38,10 +36,7 @@ type probe struct {
 }
 
 func TestRandomPoliciesMeanInTheKernelWhatTheySay(t *testing.T) {
-	labtest.Engines(t, func(t *testing.T, engine string) {
-		if engine == "userspace" {
-			return
-		}
+	kernelEngines(t, func(t *testing.T, engine string) {
 		const seed, pods = 1, 6
 		rounds := 12
 		if labtest.FullMatrix() {
@@ -70,13 +65,15 @@ func TestRandomPoliciesMeanInTheKernelWhatTheySay(t *testing.T) {
 				n.Kill()
 				labtest.Start(t, n)
 			}
-			probes := g.probes(t)
-			g.await(t, round, probes)
-			for _, p := range probes {
+			var attempts []attempt
+			for _, p := range g.probes(t) {
+				attempts = append(attempts, asking(p.from, p.to, g.world.Allows(p.Connection)))
 				if sent++; !g.world.Allows(p.Connection) {
 					denied++
 				}
 			}
+			t.Log("round", round)
+			await(t, attempts)
 		}
 		if t.Logf("%d of %d connections were denied", denied, sent); denied == 0 || denied == sent {
 			t.Error("that tries only one verdict")
@@ -167,25 +164,4 @@ func (g *gamble) probes(t *testing.T) (all []probe) {
 		add(from.Node.Host, from.Host, true)
 	}
 	return all
-}
-
-// await waits until one volley of all probes has the plain evaluator's verdicts.
-func (g *gamble) await(t *testing.T, round int, probes []probe) {
-	labtest.Eventually(t, func() error {
-		errs := make([]error, len(probes))
-		var wg sync.WaitGroup
-		for i, p := range probes {
-			wg.Go(func() {
-				want, patience := g.world.Allows(p.Connection), labtest.Glance()
-				if want {
-					patience *= 8
-				}
-				if _, err := p.from.Ask(p.to, patience); (err == nil) != want {
-					errs[i] = fmt.Errorf("round %d: %s to %s (%+v): got %v, want allowed=%t", round, p.from.Name, p.to, p.Connection, err, want) //nolint:errorlint // It may be nil.
-				}
-			})
-		}
-		wg.Wait()
-		return errors.Join(errs...)
-	})
 }

@@ -37,26 +37,15 @@ func policyTable(c Config) *table {
 		nftable.InState(expr.CtStateBitINVALID|expr.CtStateBitUNTRACKED), nftable.Goto("untracked"))
 
 	for i, s := range c.Subnets {
-		tracked, untracked := viewOf(s.Addr(), true), viewOf(s.Addr(), false)
+		tracked, untracked := viewOf(s, true), viewOf(s, false)
 		if s.Addr().Is6() {
 			hopLimit := nftable.Payload(nftables.TypeInetProto, expr.PayloadBaseNetworkHeader, 7)
 			t.Rule("untracked", "neighbour discovery",
 				untracked.Only(), hopLimit.Equals(255), isICMPv6(routerSolicitation, neighbourAdvertisement), nftable.Accept())
 		}
 		refusePickups(t, tracked)
-		for v, from := range map[*view][]string{&tracked: hooks, &untracked: {"untracked"}} {
-			for _, d := range []policy.Direction{policy.Egress, policy.Ingress} {
-				pod, _ := v.ends(d)
-				for _, chain := range from {
-					t.Rule(chain, d.String()+" of a local pod", v.Only(), pod.Within(s), nftable.Jump(v.name(d.String())))
-				}
-				if d == policy.Egress {
-					shieldTunnel(t, *v, c.Backend, c.Networks[i], s)
-				}
-				dispatch(t, *v, d, s)
-				deny(t, *v, d)
-			}
-		}
+		judge(t, tracked, hooks, c.Backend, c.Networks[i])
+		judge(t, untracked, []string{"untracked"}, c.Backend, c.Networks[i])
 		t.Content(func(it item, emit func(element)) { emitItem(t, it, tracked, untracked, emit) })
 	}
 	t.Rule("untracked", "neither end denies it", nftable.Accept())
@@ -65,8 +54,21 @@ func policyTable(c Config) *table {
 
 const allStates = expr.CtStateBitINVALID | expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED | expr.CtStateBitNEW | expr.CtStateBitUNTRACKED
 
+// judge adds the rules of one view, and has some chains lead to them.
+func judge(t *table, v view, from []string, backend subnet.BackendConfig, network netip.Prefix) {
+	shieldTunnel(t, v, backend, network)
+	for _, d := range []policy.Direction{policy.Egress, policy.Ingress} {
+		pod, _ := v.ends(d)
+		for _, chain := range from {
+			t.Rule(chain, d.String()+" of a local pod", v.Only(), pod.Within(v.subnet), nftable.Jump(v.name(d.String())))
+		}
+		dispatch(t, v, d)
+		deny(t, v, d)
+	}
+}
+
 // dispatch adds the chain that leads to each pod's own.
-func dispatch(t *table, v view, d policy.Direction, s netip.Prefix) {
+func dispatch(t *table, v view, d policy.Direction) {
 	chain := v.name(d.String())
 	pod, _ := v.ends(d)
 	pods := t.Pin(chain, pod)
@@ -78,8 +80,8 @@ func dispatch(t *table, v view, d policy.Direction, s netip.Prefix) {
 		for _, match := range v.nodeIs(false) {
 			t.Rule(chain, "the node is no pod", match, nftable.Return())
 		}
-		if s.Addr().Is4() {
-			t.Rule(chain, "the guard keeps broadcasts from isolated pods", v.Only(), pod.Equals(ipmath.Last(s).AsSlice()...), nftable.Return())
+		if v.subnet.Addr().Is4() {
+			t.Rule(chain, "the guard keeps broadcasts from isolated pods", v.Only(), pod.Equals(ipmath.Last(v.subnet).AsSlice()...), nftable.Return())
 		}
 	}
 	t.Rule(chain, "no pod is known to have the address", nftable.Drop())
@@ -128,7 +130,7 @@ func refusePickups(t *table, v view) {
 
 // shieldTunnel keeps pods from sending the backend's own packets, which could hold anything, to a node. WireGuard
 // needs no shield. Not every address of a node is known, so all count but those that a pod can have.
-func shieldTunnel(t *table, v view, backend subnet.BackendConfig, network, s netip.Prefix) {
+func shieldTunnel(t *table, v view, backend subnet.BackendConfig, network netip.Prefix) {
 	var matches []clause
 	switch backend.Type {
 	case subnet.VXLAN, subnet.UDP:
@@ -147,7 +149,7 @@ func shieldTunnel(t *table, v view, backend subnet.BackendConfig, network, s net
 	for _, match := range matches {
 		t.Rule(v.name(policy.Egress.String()), "the tunnel's own packets", match, nftable.Jump(chain))
 	}
-	hostMask := ipmath.Last(netip.PrefixFrom(ipmath.Default(s.Addr()).Addr(), s.Bits())).AsSlice()
+	hostMask := ipmath.Last(netip.PrefixFrom(ipmath.Default(network.Addr()).Addr(), v.subnet.Bits())).AsSlice()
 	zero := make([]byte, len(hostMask))
 	one := append(slices.Clone(zero[1:]), 1)
 	admitNode(t, v, chain)

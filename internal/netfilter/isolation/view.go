@@ -19,21 +19,24 @@ type view struct {
 	// tracked is false for the packets that conntrack has no connection for. Each is judged as if it opened one.
 	tracked              bool
 	client, server, port nftable.Field
+	// subnet is the node's.
+	subnet netip.Prefix
 }
 
-// viewOf returns one for an address's family. The reply's source is the server after any DNAT, in packets of both
+// viewOf returns one for the family of the node's subnet. The reply's source is the server after any DNAT, in packets of both
 // directions, and also where IPVS has rewritten them.
-func viewOf(addr netip.Addr, tracked bool) view {
-	f := nftable.FamilyOf(addr)
+func viewOf(subnet netip.Prefix, tracked bool) view {
+	f := nftable.FamilyOf(subnet.Addr())
 	if !tracked {
-		return view{Family: f, client: f.Saddr, server: f.Daddr, port: nftable.Dport()}
+		return view{Family: f, subnet: subnet, client: f.Saddr, server: f.Daddr, port: nftable.Dport()}
 	}
 	source := expr.CtKeySRCIP6
-	if addr.Is4() {
+	if subnet.Addr().Is4() {
 		source = expr.CtKeySRCIP
 	}
 	return view{
 		Family:  f,
+		subnet:  subnet,
 		tracked: true,
 		client:  nftable.Conntrack(f.Saddr.Kind, source),
 		server:  nftable.ConntrackReply(f.Saddr.Kind, source),
@@ -67,16 +70,20 @@ func named(base string, f nftable.Family) string {
 
 // nodeIs returns the matches, any of which says that the node is the client, or else the server. The routing table
 // knows all of its addresses at every moment, also those that float.
-func (v view) nodeIs(client bool) []clause {
+func (v view) nodeIs(client bool) (matches []clause) {
+	// The tunnel has the subnet's first address, which IPv6 may call an anycast one, and not a local one.
+	if first := v.subnet.Addr(); first.Is6() {
+		end := map[bool]nftable.Field{true: v.client, false: v.server}[client]
+		matches = append(matches, slices.Concat(v.Only(), end.Equals(first.AsSlice()...)))
+	}
 	if !v.tracked {
-		return []clause{nftable.IsLocal(client, expr.CmpOpEq)}
+		return append(matches, nftable.IsLocal(client, expr.CmpOpEq))
 	}
 	const original, reply = 0, 1
 	direction := nftable.Conntrack(nftables.TypeCTDir, expr.CtKeyDIRECTION)
-	return []clause{
+	return append(matches,
 		slices.Concat(direction.Equals(original), nftable.IsLocal(client, expr.CmpOpEq)),
-		slices.Concat(direction.Equals(reply), nftable.IsLocal(!client, expr.CmpOpEq)),
-	}
+		slices.Concat(direction.Equals(reply), nftable.IsLocal(!client, expr.CmpOpEq)))
 }
 
 func isProtocol(number byte) clause { return nftable.Protocol().Equals(number) }
