@@ -38,7 +38,7 @@ func guardTable(c Config) *table {
 		if s.Addr().Is6() {
 			t.Rule(to, "neighbour discovery", isEtherType(unix.ETH_P_IPV6), isICMPv6(neighbourSolicitation, neighbourAdvertisement), nftable.Accept())
 			t.Rule(to, "a bridge that snoops asks who listens", isEtherType(unix.ETH_P_IPV6), isICMPv6(listenerQuery, listenerQuery), nftable.Accept())
-			guardDiscovery(t, from, in, guarded, addrs)
+			guardDiscovery(t, from, in, guarded)
 		}
 		t.Rule(from, "from the pod's own address", isEtherType(etherTypeOf(f)), addrs.Has(in, f.Saddr), nftable.Accept())
 		if s.Addr().Is4() {
@@ -71,8 +71,8 @@ func guardTable(c Config) *table {
 }
 
 // guardDiscovery lets a pod speak for no address but its own and link-local ones, and use the latter for nothing else.
-func guardDiscovery(t *table, from string, in nftable.Field, guarded, addrs *nftable.Set) {
-	const chain, targetOffset = "icmpv6", 8
+func guardDiscovery(t *table, from string, in nftable.Field, guarded *nftable.Set) {
+	const chain, targetOffset = "discovery", 8
 	linkLocal := netip.MustParsePrefix("fe80::/10")
 	ipv6, source := isEtherType(unix.ETH_P_IPV6), nftable.FamilyOf(linkLocal.Addr()).Saddr
 	target := nftable.Payload(nftables.TypeIP6Addr, expr.PayloadBaseTransportHeader, targetOffset)
@@ -84,9 +84,26 @@ func guardDiscovery(t *table, from string, in nftable.Field, guarded, addrs *nft
 		t.Rule(chain, "a pod is no router", ipv6, isICMPv6(kind, kind), nftable.Drop())
 	}
 	t.Rule(chain, "whose address it advertises", advertises, nftable.Jump("advertisement"))
-	t.Rule("advertisement", "its own", advertises, addrs.Has(in, target), nftable.Return())
+	// With a set in place of these chains, nft before 1.0.9 could not load the rule set that it has listed.
+	advertisers := t.Pin("advertisers", in)
+	advertisers.Data = nftables.TypeVerdict
+	t.Content(func(it item, emit func(element)) {
+		if it.program == nil {
+			return
+		}
+		if i := slices.IndexFunc(it.program.Pod.Addrs, netip.Addr.Is6); i >= 0 {
+			own := it.program.Pod.Addrs[i]
+			emit(advertisers.GoingTo(string(nftable.PaddedName(it.program.Key)), t.ChainOnDemand(contentName("advertises", own.String()), func(c *nftable.Chain) {
+				c.Rules = []nftable.Rule{
+					nftable.NewRule(c.Name, "its own", advertises, target.Equals(own.AsSlice()...), nftable.Return()),
+					nftable.NewRule(c.Name, "another's", nftable.Drop()),
+				}
+			})))
+		}
+	})
 	t.Rule("advertisement", "a link-local one", advertises, target.Within(linkLocal), nftable.Return())
-	t.Rule("advertisement", "another's", nftable.Drop())
+	t.Rule("advertisement", "the pod's own", advertisers.Dispatch(in))
+	t.Rule("advertisement", "the pod has no address", nftable.Drop())
 	for _, sources := range []netip.Prefix{linkLocal, netip.PrefixFrom(netip.IPv6Unspecified(), 128)} {
 		t.Rule(chain, "discovery", ipv6, source.Within(sources), isICMPv6(listenerQuery+1, neighbourAdvertisement), nftable.Accept())
 		t.Rule(chain, "multicast reports", ipv6, source.Within(sources), isICMPv6(listenerReport2, listenerReport2), nftable.Accept())

@@ -132,9 +132,7 @@ func matchOf(t *table, v view, d policy.Direction, step policy.Step) (match clau
 	}
 	within("ports", v.port, ports)
 	_, peer := v.ends(d)
-	if !v.tracked {
-		match = append(match, v.Only()...) // nft needs it to list the header's fields.
-	}
+	match = append(match, v.context()...)
 	within(named("blocks", v.Family), peer, blocks)
 	if g := step.Group; g != nil {
 		set, fields := groupSet(t, v, g), []nftable.Field{peer}

@@ -74,7 +74,7 @@ func dispatch(t *table, v view, d policy.Direction) {
 	pods := t.Pin(chain, pod)
 	pods.Data = nftables.TypeVerdict
 	t.Chain(chain)
-	t.Rule(chain, "the pod's policies", pods.Dispatch(pod))
+	t.Rule(chain, "the pod's policies", v.context(), pods.Dispatch(pod))
 	admitNode(t, v, chain)
 	if d == policy.Ingress {
 		for _, match := range v.nodeIs(false) {

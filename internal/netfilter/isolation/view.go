@@ -52,6 +52,14 @@ func (v view) ends(d policy.Direction) (pod, peer nftable.Field) {
 	return v.server, v.client
 }
 
+// context is what nft needs ahead of the view's addresses, to list them so that it can load them again.
+func (v view) context() clause {
+	if v.tracked {
+		return nil
+	}
+	return v.Only()
+}
+
 // name completes that of a chain or a map.
 func (v view) name(base string) string {
 	if !v.tracked {

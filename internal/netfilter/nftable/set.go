@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
+	"github.com/google/nftables/binaryutil"
 )
 
 // A Set is an nftables set or map. Unless it is pinned, it exists only while it has an element.
@@ -67,7 +67,13 @@ func (s *Set) hasBounds() bool {
 }
 
 func (s *Set) in(t *nftables.Table) *nftables.Set {
+	var order binaryutil.ByteOrder
+	if s.Key.Name == nftables.TypeIFName.Name {
+		order = binaryutil.NativeEndian // nft would list each name backwards.
+	}
 	return &nftables.Set{
+		KeyByteOrder:  order,
+		Counter:       s.Counted,
 		Table:         t,
 		Name:          s.Name,
 		KeyType:       s.Key,
@@ -91,9 +97,6 @@ func (s *Set) encode(list []nftables.SetElement, key, value string) []nftables.S
 		e.VerdictData = verdictOf(value)
 	default:
 		e.Val = []byte(value)
-	}
-	if s.Counted {
-		e.Counter = new(expr.Counter)
 	}
 	if !s.Intervals {
 		return append(list, e)
