@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"time"
 
 	"twill/internal/policy/etcd"
 	"twill/internal/reconcile/health"
@@ -13,12 +14,18 @@ import (
 	"twill/internal/reconcile/publish"
 )
 
+// linger is how long a node goes on publishing after the last policy has gone. Another node may still enforce that
+// policy for a moment, and would cut the clients whose pods it saw go.
+const linger = 3 * time.Second
+
 // A podPublisher keeps the node's pods in etcd while a policy exists or a census asks for them, and otherwise keeps
 // them out of it.
 type podPublisher struct {
-	in    PolicyInputs
-	etcd  *etcdPolicy
-	asked *publish.Value[bool]
+	in   PolicyInputs
+	etcd *etcdPolicy
+	// publishing and until belong to the writer. until is the end of the linger, and zero while the pods are asked for.
+	publishing publish.Var[bool]
+	until      time.Time
 	// labels reports the pods that policy cannot see as they are meant.
 	labels  *health.Part
 	watcher *loop.Task
@@ -27,8 +34,7 @@ type podPublisher struct {
 
 func newPodPublisher(env *loop.Env, e *etcdPolicy, in PolicyInputs) *podPublisher {
 	p := &podPublisher{in: in, etcd: e, labels: env.Health.Warning("policies")}
-	p.asked = publish.Select(&e.demand.Value, func(d demand) bool { return d.pods })
-	p.watcher = loop.NewTask(nil, p.watch, in.Wanted, p.asked)
+	p.watcher = loop.NewTask(nil, p.watch, &p.publishing.Value)
 	p.writer = env.New(loop.Options{
 		Name:   "published-pods",
 		Part:   env.Health.Warning("policies"),
@@ -36,7 +42,7 @@ func newPodPublisher(env *loop.Env, e *etcdPolicy, in PolicyInputs) *podPublishe
 		Sync:   p.sync,
 	})
 	in.Pods.Notify(func() {
-		if in.Wanted.Last() && p.asked.Last() {
+		if p.publishing.Last() {
 			p.writer.Wake()
 		}
 	})
@@ -48,7 +54,7 @@ func (p *podPublisher) Run(ctx context.Context) error {
 }
 
 func (p *podPublisher) watch(ctx context.Context) error {
-	if p.in.Wanted.Last() && p.asked.Last() {
+	if p.publishing.Last() {
 		p.etcd.store.WatchPublished(ctx, p.in.State.ID, p.writer.Wake)
 	}
 	return loop.ErrWaiting
@@ -57,11 +63,15 @@ func (p *podPublisher) watch(ctx context.Context) error {
 func (p *podPublisher) sync(ctx context.Context) error {
 	wanted, wantKnown := p.in.Wanted.Get()
 	demand, demandKnown := p.etcd.demand.Get()
-	if wantKnown && !wanted || demandKnown && !demand.pods {
+	if !wantKnown || wanted && !demandKnown {
+		return loop.ErrWaiting
+	}
+	p.publishing.Set(wanted && p.askedOrLingering(demand))
+	if !p.publishing.Last() {
 		p.labels.Set(nil)
 		return p.etcd.store.Withdraw(ctx, p.in.State.ID)
 	}
-	if !wanted || !demand.pods || p.in.Pods.Extent() == publish.Unknown {
+	if p.in.Pods.Extent() == publish.Unknown {
 		return loop.ErrWaiting
 	}
 	records, pods := p.in.Pods.All(), map[string]etcd.Pod{}
@@ -77,4 +87,19 @@ func (p *podPublisher) sync(ctx context.Context) error {
 	}
 	p.labels.Set(badLabel)
 	return err
+}
+
+func (p *podPublisher) askedOrLingering(d demand) bool {
+	if d.pods || !p.publishing.Last() {
+		p.until = time.Time{}
+		return d.pods
+	}
+	if p.until.IsZero() {
+		p.until = time.Now().Add(linger)
+	}
+	left := time.Until(p.until)
+	if left > 0 {
+		p.writer.WakeIn(left)
+	}
+	return left > 0
 }
