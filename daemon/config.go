@@ -61,6 +61,8 @@ type Config struct {
 	Routing    routing.Settings
 
 	NetworkPolicy PolicyMode
+	// PolicyFile, while it exists, says on or off in place of the default.
+	PolicyFile string
 	// RouterPods holds patterns for the names of the pods that policy lets use other addresses than their own.
 	RouterPods []string
 
@@ -148,6 +150,14 @@ func (m *PolicyMode) UnmarshalText(text []byte) error {
 		return nil
 	}
 	return errors.New("use on or off")
+}
+
+// policyFile returns none if a flag has settled the matter.
+func (c *Config) policyFile() string {
+	if c.NetworkPolicy != PolicyDefault {
+		return ""
+	}
+	return c.PolicyFile
 }
 
 func (c *Config) wantsPolicy() bool {

@@ -128,10 +128,11 @@ func (d *Daemon) Run(ctx context.Context) error {
 		Services: services, Loaded: router.Healthy(), IsLocal: planner.IsLocal, ResolvConf: c.ResolvConf})).Settings()
 
 	// Network policy.
-	wantsPolicy, canEnforce := publish.Constant(c.wantsPolicy()), publish.Select(plan, routing.Plan.ShowsClients)
+	wantsPolicy := loop.Add(all, source.NewPolicySwitch(env, c.policyFile(), c.wantsPolicy())).On()
+	canEnforce := publish.Select(plan, routing.Plan.ShowsClients)
 	policies := loop.Add(all, source.NewPolicies(env, source.PolicyInputs{Store: store, StoreUp: network.StoreUp(),
 		State: folder, Wanted: wantsPolicy, Enforces: canEnforce, Pods: pod.Pods()}))
-	enforce := loop.Add(all, enforcer.New(env, enforcer.Inputs{Enabled: c.wantsPolicy(), Able: canEnforce, Node: node,
+	enforce := loop.Add(all, enforcer.New(env, enforcer.Inputs{Enabled: wantsPolicy, Able: canEnforce, Node: node,
 		Policies: policies.All(), Inventory: policies.Inventory(), Pods: pod.Pods(), Refresh: pod.Refresh,
 		Kubernetes: kube, Routers: c.RouterPods, Kernel: enforcer.Linux(circle)}))
 
@@ -153,7 +154,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 	server, err := api.Listen(env, d.apiSettings(folder), api.Inputs{Store: store, StoreUp: network.StoreUp(),
 		Predecessors: others, Node: node, LeaseEnds: held.Ends(), PeerCount: peer.Count(), Probes: prober, FastPath: fast,
 		Pods: pod, HostPorts: ports, Plan: plan, Services: services, Frontends: table, Router: router, Notices: lister,
-		DNS: dns, Intent: describer, Enforcer: enforce})
+		DNS: dns, Intent: describer, Enforcer: enforce, WantsPolicy: wantsPolicy})
 	if err != nil {
 		return err
 	}

@@ -12,3 +12,8 @@ var Files embed.FS
 //
 //go:embed twill.yaml
 var Kubernetes string
+
+// Policy is the manifest that turns network policy on.
+//
+//go:embed twill-policy.yaml
+var Policy string

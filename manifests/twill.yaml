@@ -32,6 +32,11 @@ rules:
   - {apiGroups: [""], resources: [nodes, services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  # `twill doctor` names the policies that nothing enforces.
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list]
   # Its annotations and the network condition.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
@@ -125,6 +130,7 @@ spec:
             - "--cni-conf-dir=/etc/cni/net.d"
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
+            - {name: TWILL_NETWORK_POLICY_FILE, value: /etc/twill-policy/network-policy}
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 7119, path: /readyz}
             periodSeconds: 2
@@ -150,6 +156,7 @@ spec:
                 - SYS_MODULE # br_netfilter and two of IPVS's schedulers; the kernel loads the rest by itself
           volumeMounts:
             - {name: config, mountPath: /etc/twill, readOnly: true}
+            - {name: policy, mountPath: /etc/twill-policy, readOnly: true}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             - {name: state, mountPath: /var/lib/twill}
             - {name: socket, mountPath: /run/twill}
@@ -164,6 +171,8 @@ spec:
             - {name: tun, mountPath: /dev/net}
       volumes:
         - {name: config, configMap: {name: twill}}
+        # Network policy is off without it.
+        - {name: policy, configMap: {name: twill-policy, optional: true}}
         # The plugin runs on the node, and shares these with the daemon.
         - {name: state, hostPath: {path: /var/lib/twill, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: /run/twill, type: DirectoryOrCreate}}

@@ -120,6 +120,7 @@ func (f *daemonFlags) addServiceFlags(flags *pflag.FlagSet) {
 
 func (f *daemonFlags) addPolicyFlags(flags *pflag.FlagSet) {
 	flags.Var(textValue(&f.NetworkPolicy, "mode"), "network-policy", "on or off; it is on with etcd and off on Kubernetes unless given")
+	flags.StringVar(&f.PolicyFile, "network-policy-file", "", "`file` that says on or off while it exists, unless --network-policy is given")
 	flags.Var(listOf(&f.RouterPods, "patterns", func(s string) (string, error) { return s, nil }), "router-pods",
 		"pods that network policy lets use other addresses than their own, such as vpn/gateway-*")
 }

@@ -52,6 +52,12 @@ const (
 	CertificateEnd Code = "certificate-expiry"
 )
 
+// The policies that nothing enforces.
+const (
+	PolicyOff        Code = "policy-off"
+	PolicySuperseded Code = "policy-v1alpha1"
+)
+
 // The faults between nodes.
 const (
 	PeerDown      Code = "peer-down"

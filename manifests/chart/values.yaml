@@ -14,6 +14,12 @@ settings:
 # The network config, or a part of one, such as {Backend: {Type: host-gw}}. What it lacks is found in the cluster.
 network: {}
 
+# Whether twill enforces NetworkPolicy and ClusterNetworkPolicy: on, off or auto. With auto it is on at a first install,
+# and stays as it is at an upgrade. `helm template`, and so Argo CD, cannot tell the two apart, and there auto is off.
+networkPolicy: auto
+# The pods that may use other addresses than their own while a policy exists, such as vpn/gateway-*.
+routerPods: []
+
 # Where the node has these.
 host:
   cniBinDir: /opt/cni/bin

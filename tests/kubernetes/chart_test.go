@@ -22,6 +22,8 @@ func TestChartRefusesMistakes(t *testing.T) {
 		"settings.ip-masquerade=true":    "ip-masquerade",
 		"settings.services=false":        "services",
 		"settings.drain-timeout=7d":      "drain-timeout",
+		"networkPolicy=maybe":            "networkPolicy",
+		"routerPods={gateway}":           "routerPods",
 		"network.Type=wireguard":         "Type",
 		"network.Backend.Type=wiregaurd": "Type",
 		"podMonitor.enabled=true,settings.metrics-bind-address=127.0.0.1:1": "loopback",

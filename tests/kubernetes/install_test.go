@@ -25,7 +25,7 @@ func TestChartRendersTheManifests(t *testing.T) {
 	if out, err := render.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
-	for _, name := range []string{"twill.yaml", "twill-back.yaml", "twill-reset.yaml"} {
+	for _, name := range []string{"twill.yaml", "twill-policy.yaml", "twill-back.yaml", "twill-reset.yaml"} {
 		if out, err := exec.Command("diff", manifestDir+name, filepath.Join(dir, name)).CombinedOutput(); err != nil {
 			t.Errorf("%s is out of date; run make manifests:\n%s", name, out)
 		}

@@ -30,7 +30,7 @@ const tick = 250 * time.Millisecond
 // Inputs is what the enforcer reads.
 type Inputs struct {
 	// Enabled is false where the operator has not asked for policy, and Able where the service engine would defeat it.
-	Enabled bool
+	Enabled *publish.Value[bool]
 	Able    *publish.Value[bool]
 	Node    *publish.Value[lease.Node]
 
@@ -90,9 +90,11 @@ func New(env *loop.Env, in Inputs) *Enforcer {
 		records:    in.Pods.Follow(),
 	}
 	e.loop = env.New(loop.Options{
-		Name:   "policy",
-		Part:   env.Health.Add(health.Spec{Name: "policy", Blocking: true}),
-		Inputs: []publish.Source{in.Able, in.Node, in.Policies, &inventory.Pods, &inventory.Namespaces, &inventory.Nodes, in.Pods},
+		Name: "policy",
+		Part: env.Health.Add(health.Spec{Name: "policy", Blocking: true}),
+		Inputs: []publish.Source{
+			in.Enabled, in.Able, in.Node, in.Policies, &inventory.Pods, &inventory.Namespaces, &inventory.Nodes, in.Pods,
+		},
 		Update: e.update,
 		Sync:   e.sync,
 	})
@@ -127,12 +129,13 @@ func (e *Enforcer) update(context.Context) (loop.Outcome, error) {
 	change := policy.Change{Policies: e.policies.Next(), Pods: e.pods.Next(), Namespaces: e.namespaces.Next(), Nodes: e.nodes.Next()}
 	records := e.records.Next()
 	node, placed := e.in.Node.Get()
+	enabled, decided := e.in.Enabled.Get()
 	able, settled := e.in.Able.Get()
 	none := e.in.Policies.Len() == 0
 	inventory := min(change.Pods.Extent, change.Namespaces.Extent, change.Nodes.Extent)
 
 	switch {
-	case !e.in.Enabled, none && change.Policies.Extent == publish.Complete:
+	case decided && !enabled, none && change.Policies.Extent == publish.Complete:
 		return e.lift(nil)
 	case settled && !able && !none:
 		return e.lift(errors.New("network policies exist, and this node enforces none of them, since the userspace engine " +

@@ -14,7 +14,8 @@ import (
 // Matters reports whether a new pod must be awaited.
 func (e *Enforcer) Matters() bool {
 	active, known := e.active.Get()
-	return e.in.Enabled && (active || !known || e.in.Policies.Len() > 0 || e.in.Policies.Extent() == publish.Unknown)
+	enabled, decided := e.in.Enabled.Get()
+	return (enabled || !decided) && (active || !known || e.in.Policies.Len() > 0 || e.in.Policies.Extent() == publish.Unknown)
 }
 
 // Await returns once the kernel has a new pod's rules and nothing of its addresses' last holder, or with the reason

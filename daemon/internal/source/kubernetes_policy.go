@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"twill/internal/policy"
+	"twill/internal/policy/kube"
 )
 
 // WatchPolicies implements PolicyWatcher.
@@ -14,4 +15,9 @@ func (k *Kubernetes) WatchPolicies(ctx context.Context, to *policy.Policies, rep
 // WatchInventory implements PolicyWatcher.
 func (k *Kubernetes) WatchInventory(ctx context.Context, to *policy.Inventory, report func(error)) {
 	k.policies.WatchInventory(ctx, to, report)
+}
+
+// SurveyPolicies asks which there are, also while policy is off.
+func (k *Kubernetes) SurveyPolicies(ctx context.Context) kube.Survey {
+	return kube.TakeSurvey(ctx, k.api)
 }

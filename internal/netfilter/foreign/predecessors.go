@@ -22,6 +22,9 @@ const (
 	ProxyIPVS     ProxyMode = "ipvs"
 )
 
+// KubeRouterChain is the Policy of a node with kube-router's controller, which k3s has too.
+const KubeRouterChain = "KUBE-ROUTER-FORWARD"
+
 // Findings is whose rules a node has.
 type Findings struct {
 	// Engine is that of twill's own tables.
@@ -80,7 +83,7 @@ func (f *Findings) note(table, chain string) {
 		f.Flannel = true
 	case table == "kube-network-policies":
 		f.Policy = table
-	case chain == "KUBE-ROUTER-FORWARD" || chain == "cali-FORWARD":
+	case chain == KubeRouterChain || chain == "cali-FORWARD":
 		f.Policy = chain
 	}
 }

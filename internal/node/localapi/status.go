@@ -24,6 +24,8 @@ const (
 	PathPeers = "/v1/peers"
 	// PathIntent takes a diagnose.Query, and answers with a diagnose.Node.
 	PathIntent = "/v1/intent"
+	// PathPolicySurvey has the daemon ask the API server, and answers with a kube.Survey.
+	PathPolicySurvey = "/v1/policy-survey"
 	// PathProxied answers with the connections that the userspace engine carries.
 	PathProxied = "/v1/proxied"
 	// PathLog, PathMetrics and PathProfiles answer as text, Prometheus and pprof have it.

@@ -15,6 +15,8 @@ import (
 
 // A Survey names the policies that a cluster has, whether or not anything enforces them.
 type Survey struct {
+	// On says that twill has been asked to enforce them. It is for the caller to set.
+	On bool `json:"on"`
 	Namespaced []string `json:"namespaced"`
 	Cluster    []string `json:"cluster"`
 	// Superseded holds the objects of v1alpha1, which twill does not read, as kubectl names them.
@@ -56,7 +58,7 @@ func listIDs(ctx context.Context, api *kubeapi.Client, path string) (ids []polic
 		case apierrors.IsNotFound(err):
 			return nil, nil
 		case apierrors.IsForbidden(err):
-			return nil, errors.New("the role does not allow listing " + path)
+			return nil, errors.New("its role does not allow listing " + path)
 		case err != nil:
 			return nil, api.Explain(err)
 		}

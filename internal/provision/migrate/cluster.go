@@ -6,11 +6,12 @@ import (
 	"net/netip"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
-	"sigs.k8s.io/yaml"
 
 	"twill/internal/control/kubeapi"
+	policies "twill/internal/policy/kube"
 	"twill/subnet"
 	"twill/subnet/kube"
 )
@@ -22,7 +23,7 @@ type cluster struct {
 	services      []corev1.Service
 	serviceRanges []netip.Prefix
 	daemonSets    []daemonSet
-	policies      int
+	policies      policies.Survey
 	// keepsProxy says that twill is installed with its services off, so that kube-proxy must stay.
 	keepsProxy bool
 }
@@ -41,7 +42,6 @@ func readCluster(ctx context.Context, api *kubeapi.Client) (_ *cluster, err erro
 		c        cluster
 		nodes    corev1.NodeList
 		services corev1.ServiceList
-		policies networkingv1.NetworkPolicyList
 		ranges   networkingv1.ServiceCIDRList
 	)
 	if c.maps, err = kube.ReadConfigMaps(ctx, api); err != nil {
@@ -50,11 +50,10 @@ func readCluster(ctx context.Context, api *kubeapi.Client) (_ *cluster, err erro
 	if err := cmp.Or(
 		api.Do(ctx, api.Core.Get().Resource("nodes"), &nodes),
 		api.Do(ctx, api.Core.Get().Resource("services"), &services),
-		api.Do(ctx, api.Networking.Get().Resource("networkpolicies"), &policies),
 	); err != nil {
 		return nil, err
 	}
-	c.nodes, c.services, c.policies = nodes.Items, services.Items, len(policies.Items)
+	c.nodes, c.services, c.policies = nodes.Items, services.Items, policies.TakeSurvey(ctx, api)
 	_ = api.Do(ctx, api.Networking.Get().Resource("servicecidrs"), &ranges) // There are none before Kubernetes 1.33.
 	for _, item := range ranges.Items {
 		for _, text := range item.Spec.CIDRs {
@@ -69,17 +68,20 @@ func readCluster(ctx context.Context, api *kubeapi.Client) (_ *cluster, err erro
 	for _, d := range c.daemonSets {
 		if d.container("twill") != nil {
 			text, err := api.ConfigMap(ctx, d.Metadata.Namespace, "twill", "twill.yaml")
-			c.keepsProxy = hasServicesOff(text)
-			return &c, err
+			mode, modeErr := api.ConfigMap(ctx, d.Metadata.Namespace, "twill-policy", "network-policy")
+			c.keepsProxy, c.policies.On = setting(text, "services") == "off", cmp.Or(setting(text, "network-policy"), mode) == "on"
+			return &c, cmp.Or(err, modeErr)
 		}
 	}
 	return &c, nil
 }
 
-func hasServicesOff(settings string) bool {
-	var s struct{ Services any }
-	// This parser reads a bare off as false.
-	return yaml.Unmarshal([]byte(settings), &s) == nil && (s.Services == "off" || s.Services == false)
+// setting returns a word of the daemon's config file, or "".
+func setting(file, name string) string {
+	var settings map[string]any
+	_ = yaml.Unmarshal([]byte(file), &settings) // A daemon refuses such a file, and says why.
+	word, _ := settings[name].(string)
+	return word
 }
 
 func (r *Report) checkCluster(c *cluster) {
@@ -88,9 +90,7 @@ func (r *Report) checkCluster(c *cluster) {
 			add(&r.Warnings, "No settings were taken from %v.", err)
 		}
 	}
-	if c.policies > 0 {
-		add(&r.Warnings, "The cluster has %d NetworkPolicies, which only such a controller enforces.", c.policies)
-	}
+	r.checkPolicies(c)
 	p := r.checkDaemonSets(c)
 	r.planSteps(p)
 	switch {

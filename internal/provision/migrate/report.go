@@ -18,11 +18,15 @@ type Report struct {
 	// Settings is the daemon's flags that keep what kube-proxy's config asks for.
 	Settings map[string]string `json:"settings"`
 	Steps    []Step            `json:"steps"`
+	// DormantPolicies names the network policies that twill would enforce once it is asked to.
+	DormantPolicies []string `json:"dormantPolicies"`
 
 	// Helm, set before a check, has the steps install the chart and not the plain manifests.
 	Helm bool `json:"-"`
 	// hasNode says that twill already runs this machine.
 	hasNode bool
+	// policyWaits says that the steps must not turn network policy on, which could cut connections.
+	policyWaits bool
 }
 
 // A Step is something to do, with the commands that do it.
@@ -31,11 +35,11 @@ type Step struct {
 	Commands []string `json:"commands,omitempty"`
 }
 
-// NewReport returns a report with what holds for every cluster.
+// NewReport returns a report with nothing in it.
 func NewReport() *Report {
 	return &Report{
 		Blockers: []string{}, Changes: []string{}, Settings: map[string]string{}, Steps: []Step{},
-		Warnings: []string{"Twill does not enforce NetworkPolicy, and nor does flannel. A controller that does goes on working beside it."},
+		Warnings: []string{}, DormantPolicies: []string{},
 	}
 }
 

@@ -126,6 +126,9 @@ func (r *Report) installStep() Step {
 		}
 	}
 	command := "helm install twill manifests/chart -n kube-system --set back=true"
+	if r.policyWaits {
+		command += " --set networkPolicy=off"
+	}
 	// A setting is a number, a duration, a known word or addresses, so none holds a quote.
 	for _, flag := range slices.Sorted(maps.Keys(r.Settings)) {
 		command += fmt.Sprintf(" --set-literal 'settings.%s=%s'", flag, r.Settings[flag])

@@ -23,6 +23,12 @@ annotations: {meta.helm.sh/release-name: {{ quote .root.Release.Name }}, meta.he
 {{- end }}
 {{- $_ := set $settings "metrics-bind-address" $at }}
 {{- end }}
+{{- with .Values.routerPods }}
+{{- if hasKey $settings "router-pods" }}
+{{- fail "routerPods and settings.router-pods are one setting; give only one of them" }}
+{{- end }}
+{{- $_ := set $settings "router-pods" . }}
+{{- end }}
 {{- toJson $settings }}
 {{- end }}
 

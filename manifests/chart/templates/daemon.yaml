@@ -65,6 +65,7 @@ spec:
           {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
+            - {name: TWILL_NETWORK_POLICY_FILE, value: /etc/twill-policy/network-policy}
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
@@ -80,6 +81,7 @@ spec:
           {{- include "twill.security" (dict "privileged" .Values.host.privileged "legacy" .Values.host.legacyIptables "modules" .Values.host.modules "bpf" (or .Values.host.bpf (dig "Backend" "FastPath" false .Values.network))) | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/twill, readOnly: true}
+            - {name: policy, mountPath: /etc/twill-policy, readOnly: true}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             {{- include "twill.mounts" . | nindent 12 }}
             {{- if $finds }}
@@ -97,6 +99,8 @@ spec:
             {{- end }}
       volumes:
         - {name: config, configMap: {name: twill}}
+        # Network policy is off without it.
+        - {name: policy, configMap: {name: twill-policy, optional: true}}
         {{- include "twill.volumes" . | nindent 8 }}
         {{- if $finds }}
         # Only the init container sees the node's files.
