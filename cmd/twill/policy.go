@@ -82,15 +82,22 @@ func newPolicyDeleteCommand() *cobra.Command {
 	})
 }
 
-// findPolicy takes a bare name for a policy of the default namespace, or for a ClusterNetworkPolicy.
 func findPolicy(all etcd.Update, word string) (policy.ID, error) {
+	return resolvePolicy(word, func(id policy.ID) bool {
+		_, has := all.Put[id]
+		return has || all.Unreadable[id] != nil
+	})
+}
+
+// resolvePolicy takes a bare name for a policy of the default namespace, or for a ClusterNetworkPolicy.
+func resolvePolicy(word string, exists func(policy.ID) bool) (policy.ID, error) {
 	meanings := []policy.ID{{Namespace: policy.DefaultNamespace, Name: word}, {Name: word}}
 	if namespace, name, ok := strings.Cut(word, "/"); ok {
 		meanings = []policy.ID{{Namespace: namespace, Name: name}}
 	}
 	var found []policy.ID
 	for _, id := range meanings {
-		if _, has := all.Put[id]; has || all.Unreadable[id] != nil {
+		if exists(id) {
 			found = append(found, id)
 		}
 	}

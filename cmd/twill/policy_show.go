@@ -20,66 +20,26 @@ import (
 	"twill/internal/servicefile"
 )
 
-// A listedPolicy is a stored policy, with what it means at the moment.
-type listedPolicy struct {
-	Namespace string `json:"namespace,omitempty"`
-	Name      string `json:"name"`
-	Tier      string `json:"tier"`
-	// Priority is missing for a NetworkPolicy.
-	Priority *int32 `json:"priority,omitempty"`
-	Subject  string `json:"subject"`
-	// Isolates holds the directions in which the pods that it picks allow only what some policy admits.
-	Isolates []string `json:"isolates"`
-	PodCount int      `json:"podCount"`
-	// UnenforcedOn names the nodes that enforce nothing.
-	UnenforcedOn []string `json:"unenforcedOn"`
+func tierCell(s review.Summary) string {
+	if s.Priority == nil {
+		return s.Tier
+	}
+	return fmt.Sprint(s.Tier, " ", *s.Priority)
 }
 
-func (l listedPolicy) id() string { return policy.ID{Namespace: l.Namespace, Name: l.Name}.String() }
-
-func (l listedPolicy) tier() string {
-	if l.Priority == nil {
-		return l.Tier
-	}
-	return fmt.Sprint(l.Tier, " ", *l.Priority)
-}
-
-// A shownPolicy also has the pods that it picks, and those that its rules match.
-type shownPolicy struct {
-	listedPolicy
-	Pods  []review.Pod  `json:"pods"`
-	Rules []review.Rule `json:"rules"`
-}
-
-func listPolicy(c *review.Cluster, p *policy.Policy, nodes []etcd.Node) listedPolicy {
-	l := listedPolicy{
-		Namespace:    p.Namespace,
-		Name:         p.Name,
-		Tier:         p.Tier.String(),
-		Subject:      review.Describe(p.Subject),
-		Isolates:     []string{},
-		PodCount:     len(c.Picks(p)),
-		UnenforcedOn: []string{},
-	}
-	if p.Tier != policy.Namespaced {
-		l.Priority = &p.Priority
-	}
-	for _, way := range policy.Directions {
-		if p.Isolates[way] {
-			l.Isolates = append(l.Isolates, way.String())
-		}
-	}
+// unenforcing names the nodes that enforce nothing.
+func unenforcing(nodes []etcd.Node) (names []string) {
 	for _, n := range nodes {
 		if n.Shortfall() != "" {
-			l.UnenforcedOn = append(l.UnenforcedOn, n.Name)
+			names = append(names, n.Name)
 		}
 	}
-	return l
+	return names
 }
 
-func showPolicy(c *review.Cluster, d document.Document, nodes []etcd.Node) shownPolicy {
+func showPolicy(c *review.Cluster, d document.Document, nodes []etcd.Node) review.Detail {
 	p, _ := d.Policy() // One with a mistake is shown as the nodes enforce it.
-	return shownPolicy{listedPolicy: listPolicy(c, p, nodes), Pods: c.Picks(p), Rules: c.Rules(p)}
+	return c.Detail(p, unenforcing(nodes))
 }
 
 // A policyListing is all that the store has of network policy.
@@ -115,7 +75,7 @@ func (l policyListing) namespaces() (namespaces []document.Namespace) {
 func newPolicyListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List the network policies, and name the nodes that enforce none", Args: cobra.NoArgs}
 	output := addOutputFlag(cmd.Flags(), formatYAML)
-	return watchable(withStore(cmd, func(cmd *cobra.Command, _ []string, s *store.Store) error {
+	withStore(cmd, func(cmd *cobra.Command, _ []string, s *store.Store) error {
 		all, err := readPolicies(cmd.Context(), s)
 		if err != nil {
 			return err
@@ -124,10 +84,10 @@ func newPolicyListCommand() *cobra.Command {
 		if output.format == formatYAML {
 			err = printPolicyYAML(cmd.OutOrStdout(), all.namespaces(), documents...)
 		} else {
-			cluster, listed := review.New(all.inventory), []listedPolicy{}
+			cluster, listed := review.New(all.inventory), []review.Summary{}
 			for _, d := range documents {
 				p, _ := d.Policy() // One with a mistake is shown as the nodes enforce it.
-				listed = append(listed, listPolicy(cluster, p, all.nodes))
+				listed = append(listed, cluster.Summary(p, unenforcing(all.nodes)))
 			}
 			err = show(cmd, output, listed, func(p *page) { p.policies(listed, all.namespaces()) })
 		}
@@ -137,7 +97,8 @@ func newPolicyListCommand() *cobra.Command {
 			err = cmp.Or(err, error(exitStatus(statusFailure)))
 		}
 		return err
-	}))
+	})
+	return watchable(orOnKubernetes(cmd, output, listKubernetesPolicies))
 }
 
 func newPolicyShowCommand() *cobra.Command {
@@ -147,7 +108,7 @@ func newPolicyShowCommand() *cobra.Command {
 		Args:  cobra.ExactArgs(1),
 	}
 	output := addOutputFlag(cmd.Flags(), formatYAML)
-	return watchable(withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
+	withStore(cmd, func(cmd *cobra.Command, args []string, s *store.Store) error {
 		all, err := readPolicies(cmd.Context(), s)
 		if err != nil {
 			return err
@@ -164,7 +125,8 @@ func newPolicyShowCommand() *cobra.Command {
 		warnOfNodes(cmd, all.nodes)
 		shown := showPolicy(review.New(all.inventory), all.Put[id], all.nodes)
 		return show(cmd, output, shown, func(p *page) { p.policy(shown) })
-	}))
+	})
+	return watchable(orOnKubernetes(cmd, output, showKubernetesPolicy))
 }
 
 func printPolicyYAML(w io.Writer, namespaces []document.Namespace, policies ...document.Document) error {
@@ -187,10 +149,10 @@ func printPolicyYAML(w io.Writer, namespaces []document.Namespace, policies ...d
 	return err
 }
 
-func (p *page) policies(policies []listedPolicy, namespaces []document.Namespace) {
+func (p *page) policies(policies []review.Summary, namespaces []document.Namespace) {
 	rows := [][]string{{"NAME", "TIER", "ISOLATES", "PODS", "PICKS"}}
 	for _, l := range policies {
-		rows = append(rows, []string{l.id(), l.tier(), cmp.Or(strings.Join(l.Isolates, ","), "-"), fmt.Sprint(l.PodCount), l.Subject})
+		rows = append(rows, []string{l.ID().String(), tierCell(l), cmp.Or(strings.Join(l.Isolates, ","), "-"), fmt.Sprint(l.PodCount), l.Subject})
 	}
 	p.table(rows)
 	if len(namespaces) == 0 {
@@ -204,8 +166,8 @@ func (p *page) policies(policies []listedPolicy, namespaces []document.Namespace
 	p.table(rows)
 }
 
-func (p *page) policy(s shownPolicy) {
-	rows := [][]string{{"Name", s.id()}, {"Tier", s.tier()}, {"Picks", s.Subject}, {"", podsCell(s.Pods)}}
+func (p *page) policy(s review.Detail) {
+	rows := [][]string{{"Name", s.ID().String()}, {"Tier", tierCell(s.Summary)}, {"Picks", s.Subject}, {"", podsCell(s.Pods)}}
 	for _, way := range policy.Directions {
 		title, word := [...]string{"Ingress", "Egress"}[way], [...]string{"from", "to"}[way]
 		before := len(rows)

@@ -14,6 +14,7 @@ import (
 	"twill/internal/diagnose/trace"
 	"twill/internal/lab/promise"
 	"twill/internal/node/pods"
+	"twill/internal/policy/review"
 	"twill/internal/provision/migrate"
 	"twill/svc"
 )
@@ -47,7 +48,7 @@ func TestJSONFieldsStay(t *testing.T) {
 		promise.Fields[shownStatus]("status"), promise.Fields[trace.Trace]("trace"), promise.Fields[doctor.Report]("doctor"),
 		promise.Fields[[]ports.Entry]("ports"), promise.Fields[[]pods.Record]("pods"), promise.Fields[migrate.Report]("migrate"),
 		promise.Fields[svc.Service]("service create"), promise.Fields[shownService]("service show"), promise.Fields[[]cluster.Node]("node list"),
-		promise.Fields[shownPolicy]("policy show"), promise.Fields[shownPreview]("policy create --dry-run"),
+		promise.Fields[review.Detail]("policy show"), promise.Fields[shownPreview]("policy create --dry-run"),
 		promise.Fields[[]cluster.Grant]("token list"), promise.Fields[shownToken]("token create"),
 	))
 }

@@ -25,12 +25,12 @@ const dnsPort = 53
 
 // guardedCatalog returns the catalog for writes, which keeps services off the cluster's own ports.
 func guardedCatalog(ctx context.Context, s *store.Store) *etcd.Catalog {
-	fixed := append(storePorts(ctx, s),
+	isNode := nodeAddresses(ctx, s)
+	fixed := append(storePorts(ctx, store.Settings{Endpoints: s.Endpoints(), Own: s.Own}, isNode),
 		etcd.Reservation{Port: dnsPort, Protocol: svc.UDP, Use: "the pods' DNS"},
 		etcd.Reservation{Port: dnsPort, Protocol: svc.TCP, Use: "the pods' DNS"},
 		etcd.Reservation{Port: probe.Port, Protocol: svc.UDP, Use: "twill's probes between nodes"},
 	)
-	isNode := nodeAddresses(ctx, s)
 	return etcd.New(s).Reserving(func(network subnet.Config) []etcd.Reservation {
 		all := slices.Clone(fixed)
 		for _, r := range network.Ranges {
@@ -44,9 +44,8 @@ func guardedCatalog(ctx context.Context, s *store.Store) *etcd.Catalog {
 }
 
 // storePorts returns the ports of an outside etcd's endpoints, or all those of twill's own servers.
-func storePorts(ctx context.Context, s *store.Store) (all []etcd.Reservation) {
-	hosts, _ := store.Settings{Endpoints: s.Endpoints()}.Hosts() // The store was opened with them.
-	isNode := nodeAddresses(ctx, s)
+func storePorts(ctx context.Context, s store.Settings, isNode func(netip.Addr) bool) (all []etcd.Reservation) {
+	hosts, _ := s.Hosts() // The store was opened with them.
 	for _, hostPort := range hosts {
 		host, number, _ := net.SplitHostPort(hostPort)
 		port, _ := strconv.ParseUint(number, 10, 16)

@@ -41,10 +41,7 @@ func runDir(cmd *cobra.Command) layout.Paths {
 func orFromDaemon(cmd *cobra.Command, run func(*cobra.Command, []string, []shownService) error) *cobra.Command {
 	fromStore := cmd.RunE
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if namesStore(cmd) {
-			return fromStore(cmd, args)
-		}
-		if node, err := describeNode(cmd, runDir(cmd), diagnose.Query{}); err != nil || !node.Kubernetes {
+		if !onKubernetes(cmd) {
 			return fromStore(cmd, args)
 		}
 		node, err := describeNode(cmd, runDir(cmd), diagnose.Query{Words: args, Others: map[bool]int{true: math.MaxInt}[len(args) == 0]})

@@ -133,9 +133,10 @@ func TestWritesAreRefusedOrWarnedOf(t *testing.T) {
 }
 
 func TestTheStoresPortsAreReserved(t *testing.T) {
+	noNode := func(netip.Addr) bool { return false }
 	for endpoint, want := range map[string]string{"https://192.0.2.1:7117": "[7116 7117 7118]", "192.0.2.1:2379": "[2379]"} {
 		var ports []uint16
-		for _, r := range storePorts(t.Context(), etcdtest.Open(t, store.Settings{Endpoints: []string{endpoint}})) {
+		for _, r := range storePorts(t.Context(), store.Settings{Endpoints: []string{endpoint}}, noNode) {
 			if r.Protocol == svc.TCP && r.At(netip.MustParseAddr("192.0.2.1")) {
 				ports = append(ports, r.Port)
 			}

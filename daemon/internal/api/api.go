@@ -69,6 +69,7 @@ type Inputs struct {
 	Pods         *podstore.Store
 	HostPorts    *hostports.Keeper
 	Enforcer     *enforcer.Enforcer
+	Policies     *source.Policies
 	WantsPolicy  *publish.Value[bool]
 	Plan         *publish.Value[routing.Plan]
 	Services     *publish.Map[svc.ID, *svc.Service]
@@ -182,6 +183,8 @@ func (s *Server) localHandler() http.Handler {
 	get(localapi.PathProxied, s.whenSetUp(func(w http.ResponseWriter, _ *http.Request) {
 		reply(w, http.StatusOK, s.in.Router.Proxied())
 	}))
+	get(localapi.PathPolicies, s.whenReviewed(s.servePolicies))
+	get(localapi.PathPolicy, s.whenReviewed(s.servePolicy))
 	get(localapi.PathPolicySurvey, s.serveSurvey)
 	get(localapi.PathIntent, s.serveIntent)
 	get(localapi.PathLog, func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(s.settings.Log.bytes()) })

@@ -73,12 +73,18 @@ func newAPIServer(t testing.TB, c *lab.Cluster) *APIServer {
 	}
 	t.Cleanup(a.Kill)
 	a.Start(t)
-	for object := range strings.SplitSeq(manifests.Kubernetes, "\n---\n") {
+	a.Grant(t, manifests.Kubernetes)
+	return a
+}
+
+// Grant applies the roles of a manifest, and their bindings.
+func (a *APIServer) Grant(t testing.TB, manifest string) {
+	t.Helper()
+	for object := range strings.SplitSeq(manifest, "\n---\n") {
 		if strings.HasPrefix(object, "apiVersion: rbac.") {
 			a.Apply(t, object)
 		}
 	}
-	return a
 }
 
 func (a *APIServer) url() string {
@@ -160,7 +166,7 @@ func (a *APIServer) Apply(t testing.TB, object string) (path string) {
 	if o.Metadata.Namespace != "" {
 		path += "/namespaces/" + o.Metadata.Namespace
 	}
-	path += "/" + strings.ToLower(o.Kind) + "s/" + o.Metadata.Name
+	path += "/" + strings.Replace(strings.ToLower(o.Kind)+"s/", "policys", "policies", 1) + o.Metadata.Name
 	var fields map[string]json.RawMessage
 	Check(t, yaml.Unmarshal([]byte(object), &fields))
 	status := fields["status"]

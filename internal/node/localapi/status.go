@@ -24,6 +24,10 @@ const (
 	PathPeers = "/v1/peers"
 	// PathIntent takes a diagnose.Query, and answers with a diagnose.Node.
 	PathIntent = "/v1/intent"
+	// PathPolicies answers with a review.Summary of each policy. PathPolicy takes the parameters namespace and name, and
+	// answers with a review.Detail.
+	PathPolicies = "/v1/policies"
+	PathPolicy   = "/v1/policy"
 	// PathPolicySurvey has the daemon ask the API server, and answers with a kube.Survey.
 	PathPolicySurvey = "/v1/policy-survey"
 	// PathProxied answers with the connections that the userspace engine carries.

@@ -30,6 +30,8 @@ type Spec struct {
 	Labels    map[string]string
 	Addrs     []netip.Addr
 	HostPorts []pods.HostPort
+	// Namespace and UID, if set, are passed as a kubelet passes them.
+	Namespace, UID string
 }
 
 // A Pod is a network namespace on the pod network.
@@ -89,9 +91,13 @@ func loadList(paths layout.Paths, labels map[string]string) (*libcni.NetworkConf
 }
 
 func (s Spec) runtimeConf(namespace string) *libcni.RuntimeConf {
+	args := [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_NAME", s.Name}}
+	if s.Namespace != "" {
+		args = append(args, [2]string{"K8S_POD_NAMESPACE", s.Namespace}, [2]string{"K8S_POD_UID", s.UID})
+	}
 	return &libcni.RuntimeConf{
 		ContainerID: pods.TwillIDPrefix + strings.ToLower(rand.Text()), NetNS: namespace, IfName: "eth0",
-		Args:           [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_NAME", s.Name}},
+		Args:           args,
 		CapabilityArgs: map[string]any{"ips": s.Addrs, "portMappings": pods.Mappings(s.HostPorts)},
 	}
 }
