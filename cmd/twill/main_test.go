@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"errors"
+	"errors"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -14,6 +15,19 @@ import (
 )
 
 // daemonSettings parses a command line of the daemon, and returns the value of each flag that is set.
+// TestMain keeps the commands from finding a daemon or a credential of the machine's own.
+func TestMain(m *testing.M) {
+	dir, err := os.MkdirTemp("", "twill-test-")
+	for _, name := range []string{"TWILL_RUN_DIR", "TWILL_STATE_DIR", "TWILL_CNI_DATA_DIR"} {
+		err = errors.Join(err, os.Setenv(name, dir))
+	}
+	if err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(dir)
+	m.Run()
+}
+
 func daemonSettings(t *testing.T, file string, args ...string) (map[string]string, error) {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "twill.yaml")

@@ -36,9 +36,6 @@ func twill(ctx context.Context, input io.Reader, args ...string) string {
 }
 
 func TestMistakesGetAUsefulAnswer(t *testing.T) {
-	for _, name := range []string{"TWILL_RUN_DIR", "TWILL_STATE_DIR", "TWILL_CNI_DATA_DIR"} {
-		t.Setenv(name, t.TempDir())
-	}
 	for line, want := range map[string]string{
 		"service show":               "NAME is missing; usage: twill service show NAME",
 		"service rm":                 "NAME is missing",

@@ -120,7 +120,7 @@ func TestTheChartKeepsPolicyAsItIs(t *testing.T) {
 	t.Parallel()
 	b, home := labtest.EmptyKube(t, lab.Options{}), t.TempDir()
 	const (
-		install, upgrade = "helm install twill -n kube-system ", "helm upgrade --force-conflicts twill -n kube-system "
+		install, upgrade = "helm install --force-conflicts twill -n kube-system ", "helm upgrade --force-conflicts twill -n kube-system "
 		uninstall, chart = "helm uninstall twill -n kube-system", manifestDir + "chart "
 	)
 	for _, step := range []struct {
@@ -136,7 +136,7 @@ func TestTheChartKeepsPolicyAsItIs(t *testing.T) {
 		{upgrade + chart + "--set settings.network-policy=on", true},
 		{uninstall + "; " + install + chart, true},
 		// To adopt the plain manifests is an upgrade too.
-		{uninstall + "; kubectl apply -f " + released + "twill.yaml; " + install + "--force-conflicts " + chart, false},
+		{uninstall + "; kubectl apply -f " + manifestDir + "twill.yaml; " + install + chart, false},
 		{"kubectl apply -f " + manifestDir + "twill-policy.yaml; " + upgrade + chart, true},
 	} {
 		cmd := exec.Command("sh", "-ec", step.script)

@@ -87,6 +87,17 @@ func TestTheStepsFitTheStage(t *testing.T) {
 	}
 }
 
+func TestTheStepsWakeNoPolicy(t *testing.T) {
+	for _, dormant := range [][]string{nil, {"shop/deny"}} {
+		r, c := NewReport(), clusterOf("kube-flannel kube-proxy", "-")
+		r.Helm, c.policies.Namespaced = true, dormant
+		r.checkCluster(c)
+		if steps := fmt.Sprint(r.Steps); strings.Contains(steps, "networkPolicy=off") != (dormant != nil) {
+			t.Errorf("with the policies %v, the steps are %s", dormant, steps)
+		}
+	}
+}
+
 func TestOnlyTheDifferencesThatApplyAreNamed(t *testing.T) {
 	c := clusterOf("kube-flannel kube-proxy", "-")
 	c.serviceRanges = []netip.Prefix{netip.MustParsePrefix("10.96.0.0/16")}
