@@ -154,7 +154,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 	server, err := api.Listen(env, d.apiSettings(folder), api.Inputs{Store: store, StoreUp: network.StoreUp(),
 		Predecessors: others, Node: node, LeaseEnds: held.Ends(), PeerCount: peer.Count(), Probes: prober, FastPath: fast,
 		Pods: pod, HostPorts: ports, Plan: plan, Services: services, Frontends: table, Router: router, Notices: lister,
-		DNS: dns, Intent: describer, Enforcer: enforce, Policies: policies, WantsPolicy: wantsPolicy})
+		DNS: dns, Intent: describer, Enforcer: enforce, Enforcement: enforce.State(), Policies: policies, WantsPolicy: wantsPolicy})
 	if err != nil {
 		return err
 	}

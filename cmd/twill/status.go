@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -69,12 +70,29 @@ func (p *page) status(s localapi.Status) {
 	if s.DNS != nil {
 		rows = append(rows, []string{"DNS", joined(s.DNS.Servers) + ", for " + s.DNS.Search[0]})
 	}
+	rows = append(rows, policyRows(s.Policy)...)
 	for _, problem := range s.Problems {
 		for line := range strings.SplitSeq(problem.Message, "\n") {
 			rows = append(rows, []string{map[bool]string{false: "Warning", true: "Problem"}[problem.Blocking], line})
 		}
 	}
 	p.table(rows)
+}
+
+func policyRows(p *localapi.Policy) (rows [][]string) {
+	const most = 5
+	if p == nil || p.Count == 0 {
+		return nil
+	}
+	rows = append(rows, []string{"Policies", fmt.Sprint(p.Count, map[bool]string{true: ", enforced", false: ", not enforced"}[p.Enforced])})
+	worstFirst := func(a, b localapi.Denials) int { return cmp.Compare(b.Ingress+b.Egress, a.Ingress+a.Egress) }
+	for _, d := range slices.SortedStableFunc(slices.Values(p.Denials), worstFirst)[:min(len(p.Denials), most)] {
+		rows = append(rows, []string{"Denied", fmt.Sprintf("%d packets to %s, and %d from it", d.Ingress, d.Pod, d.Egress)})
+	}
+	if more := len(p.Denials) - most; more > 0 {
+		rows = append(rows, []string{"", fmt.Sprintf("and those of %d more pods, which -o json lists", more)})
+	}
+	return rows
 }
 
 func (p *page) peers(peers []localapi.Peer) {

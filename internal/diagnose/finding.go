@@ -73,6 +73,7 @@ const (
 	NoEndpoint   Code = "no-endpoint"
 	NoSuchPort   Code = "no-such-port"
 	NotAdmitted  Code = "source-not-admitted"
+	PolicyDenies Code = "denied-by-policy"
 	NoSuchNode   Code = "no-such-node"
 	NotListening Code = "not-listening"
 	NoAnswer     Code = "no-answer"

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"twill/internal/diagnose"
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/internal/lab/policytest"
@@ -66,7 +67,8 @@ func TestRandomPoliciesMeanInTheKernelWhatTheySay(t *testing.T) {
 				labtest.Start(t, n)
 			}
 			var attempts []attempt
-			for _, p := range g.probes(t) {
+			probes := g.probes(t)
+			for _, p := range probes {
 				attempts = append(attempts, asking(p.from, p.to, g.world.Allows(p.Connection)))
 				if sent++; !g.world.Allows(p.Connection) {
 					denied++
@@ -74,6 +76,7 @@ func TestRandomPoliciesMeanInTheKernelWhatTheySay(t *testing.T) {
 			}
 			t.Log("round", round)
 			await(t, attempts)
+			g.wantTraces(t, probes)
 		}
 		if t.Logf("%d of %d connections were denied", denied, sent); denied == 0 || denied == sent {
 			t.Error("that tries only one verdict")
@@ -164,4 +167,15 @@ func (g *gamble) probes(t *testing.T) (all []probe) {
 		add(from.Node.Host, from.Host, true)
 	}
 	return all
+}
+
+// wantTraces traces some of the probes, each on any node.
+func (g *gamble) wantTraces(t *testing.T, probes []probe) {
+	for range 24 / labtest.Slowdown() {
+		p, n := policytest.One(g.dice, probes), policytest.One(g.dice, g.Nodes)
+		path := traced(t, n, p.Client.String(), p.to)
+		if want := g.world.Allows(p.Connection); path.Complete != want || !want && path.Fault().Fault.Code != diagnose.PolicyDenies {
+			t.Errorf("%s traces %+v to %+v, want allowed=%t", n.Name, p.Connection, path.Fault(), want)
+		}
+	}
 }

@@ -69,6 +69,7 @@ type Inputs struct {
 	Pods         *podstore.Store
 	HostPorts    *hostports.Keeper
 	Enforcer     *enforcer.Enforcer
+	Enforcement  *publish.Value[enforcer.State]
 	Policies     *source.Policies
 	WantsPolicy  *publish.Value[bool]
 	Plan         *publish.Value[routing.Plan]
@@ -186,6 +187,7 @@ func (s *Server) localHandler() http.Handler {
 	get(localapi.PathPolicies, s.whenReviewed(s.servePolicies))
 	get(localapi.PathPolicy, s.whenReviewed(s.servePolicy))
 	get(localapi.PathPolicySurvey, s.serveSurvey)
+	get(localapi.PathVerdict, s.serveVerdict)
 	get(localapi.PathIntent, s.serveIntent)
 	get(localapi.PathLog, func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(s.settings.Log.bytes()) })
 	get(localapi.PathMetrics, s.settings.Metrics.Handler().ServeHTTP)

@@ -38,6 +38,7 @@ func (s *Server) status() localapi.Status {
 		Ready:    obstacle == nil,
 		Problems: []localapi.Problem{},
 		Pods:     s.in.Pods.Pods().Len(),
+		Policy:   s.policy(),
 	}
 	for _, p := range s.env.Health.Problems() {
 		status.Problems = append(status.Problems, localapi.Problem(p))

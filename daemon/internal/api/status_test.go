@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"twill/daemon/internal/enforcer"
 	"twill/daemon/internal/frontends"
 	"twill/daemon/internal/lease"
 	"twill/daemon/internal/links"
@@ -30,9 +31,10 @@ func TestStatus(t *testing.T) {
 			Warn:        func(svc.ID, string) { <-t.Context().Done() },
 		}))
 		s := &Server{env: env, in: Inputs{
-			Notices: lister,
-			Pods:    podstore.New(env, nil, links.New(env)),
-			Node:    new(publish.Value[lease.Node]),
+			Notices:     lister,
+			Enforcement: new(publish.Value[enforcer.State]),
+			Pods:        podstore.New(env, nil, links.New(env)),
+			Node:        new(publish.Value[lease.Node]),
 		}}
 		reply, start := httptest.NewRecorder(), time.Now()
 		s.serveStatus(reply, httptest.NewRequest(http.MethodGet, "/", nil))

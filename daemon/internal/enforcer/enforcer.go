@@ -56,6 +56,7 @@ type Enforcer struct {
 	pins    *loop.Loop
 	// active says whether the tables are wanted. It is unknown until the policies are.
 	active publish.Var[bool]
+	state  publish.Var[State]
 	// demanded says that a new pod waits for its rules.
 	demanded atomic.Bool
 
@@ -125,7 +126,7 @@ var (
 
 func (e *Enforcer) update(context.Context) (loop.Outcome, error) {
 	e.mu.Lock()
-	defer e.mu.Unlock()
+	defer e.unlock()
 	change := policy.Change{Policies: e.policies.Next(), Pods: e.pods.Next(), Namespaces: e.namespaces.Next(), Nodes: e.nodes.Next()}
 	records := e.records.Next()
 	node, placed := e.in.Node.Get()
@@ -192,11 +193,12 @@ func (e *Enforcer) follow(delta policy.Delta) (loop.Outcome, error) {
 	r := e.ruleset
 	if r.tables == nil {
 		// What was saved may be older than what the kernel has, and is written only if it must be.
-		if r.saved && !e.demanded.Load() {
-			if installed, _ := e.in.Kernel.Installed(); installed {
-				e.loop.WakeIn(tick)
-				return loop.Unchanged, nil
-			}
+		if r.kept = r.saved && !e.demanded.Load(); r.kept {
+			r.kept, _ = e.in.Kernel.Installed() // If that cannot be told, Sync says why.
+		}
+		if r.kept {
+			e.loop.WakeIn(tick)
+			return loop.Unchanged, nil
 		}
 		return loop.NeedsSync, nil
 	}
@@ -217,7 +219,7 @@ func (e *Enforcer) follow(delta policy.Delta) (loop.Outcome, error) {
 
 func (e *Enforcer) sync(context.Context) (err error) {
 	e.mu.Lock()
-	defer e.mu.Unlock()
+	defer e.unlock()
 	r := e.ruleset
 	switch {
 	case e.obstacle != nil:
@@ -293,12 +295,13 @@ func (e *Enforcer) warn() {
 
 // released returns the addresses whose pods have gone.
 func released(d policy.Delta) (addrs []netip.Addr) {
-	stays := map[string]bool{}
+	// A runtime may use a container's id, and so a link's name, again.
+	stays := map[string]time.Time{}
 	for _, p := range d.Come.Programs {
-		stays[p.Key] = true
+		stays[p.Key] = p.Pod.Created
 	}
 	for _, p := range d.Gone.Programs {
-		if !stays[p.Key] {
+		if created, again := stays[p.Key]; !again || !created.Equal(p.Pod.Created) {
 			addrs = append(addrs, p.Pod.Addrs...)
 		}
 	}

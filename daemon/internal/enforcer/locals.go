@@ -3,7 +3,6 @@ package enforcer
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"path"
 	"slices"
@@ -24,6 +23,8 @@ type locals struct {
 	in Inputs
 	// byVeth holds each, by the name in its record.
 	byVeth map[string]*local
+	// known holds those whose labels are known. It is replaced, and never changed.
+	known []*policy.Pod
 }
 
 type local struct {
@@ -165,12 +166,12 @@ func (ls *locals) whyUnknown(veth string) error {
 	return nil
 }
 
-// all returns the pods whose labels are known.
-func (ls *locals) all() (known []*policy.Pod) {
-	for _, veth := range slices.Sorted(maps.Keys(ls.byVeth)) {
-		if pod := ls.byVeth[veth].pod; pod != nil {
-			known = append(known, pod)
+// list brings known up to date.
+func (ls *locals) list() {
+	ls.known = nil
+	for _, l := range ls.byVeth {
+		if l.pod != nil {
+			ls.known = append(ls.known, l.pod)
 		}
 	}
-	return known
 }

@@ -75,12 +75,24 @@ func (e *Enforcer) Judge(c policy.Connection) (_ policy.Verdict, enforced bool) 
 	return e.ruleset.compiler.Judge(c), true
 }
 
-// Pods returns those of the node's for which policy is enforced.
-func (e *Enforcer) Pods() []*policy.Pod {
-	e.mu.Lock()
+// A State is how policy stands on the node.
+type State struct {
+	Enabled  bool
+	Policies int
+	// Enforced says that the kernel has their rules, for Pods.
+	Enforced bool
+	Pods     []*policy.Pod
+}
+
+// State can be read while the loop is busy.
+func (e *Enforcer) State() *publish.Value[State] { return &e.state.Value }
+
+// unlock ends a piece of the loop's work, and publishes what has come of it.
+func (e *Enforcer) unlock() {
 	defer e.mu.Unlock()
-	if e.ruleset == nil {
-		return nil
+	state := State{Enabled: e.in.Enabled.Last(), Policies: e.in.Policies.Len()}
+	if r := e.ruleset; r != nil {
+		state.Enforced, state.Pods = r.synced && !r.held || r.kept, r.locals.known
 	}
-	return e.ruleset.locals.all()
+	e.state.Set(state)
 }

@@ -12,8 +12,9 @@ type ruleset struct {
 	config   isolation.Config
 	compiler *policy.Compiler
 	locals   *locals
-	// saved says that it comes from the state directory, and not from the store.
-	saved bool
+	// saved says that it comes from the state directory, and not from the store. kept says that the kernel's rules
+	// are therefore left as they were found.
+	saved, kept bool
 
 	// tables is nil until the first Sync.
 	tables Tables
@@ -28,6 +29,9 @@ func newRuleset(config isolation.Config, in Inputs) *ruleset {
 func (r *ruleset) apply(change policy.Change, records publish.Change[string, pods.Record]) (_ policy.Delta, err error) {
 	if change.Local, err = r.locals.follow(records, change.Pods); err != nil {
 		return policy.Delta{}, err
+	}
+	if !change.Local.Empty() {
+		r.locals.list()
 	}
 	return r.compiler.Apply(change), nil
 }

@@ -52,14 +52,14 @@ func (m *Metrics) Handler() http.Handler {
 	return promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4, ErrorHandling: promhttp.ContinueOnError})
 }
 
-// Meter returns that of a loop. The two loops that follow the cluster into the kernel have histograms too.
+// Meter returns that of a loop. The loops that follow the cluster into the kernel have histograms too.
 func (m *Metrics) Meter(name string) loop.Meter {
 	counts := counters{
 		succeeded: m.passes.WithLabelValues(name, "success"),
 		failed:    m.passes.WithLabelValues(name, "failure"),
 		busy:      m.busy.WithLabelValues(name),
 	}
-	if name != "peers" && name != "services" {
+	if name != "peers" && name != "services" && name != "policy" {
 		return counts
 	}
 	return histograms{

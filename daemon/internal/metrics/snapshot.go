@@ -120,6 +120,7 @@ func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 		counter("conntrack_insert_failures_total", "Packets lost in a race for one conntrack entry.", float64(failures))
 	}
 	collectPeers(gauge, s.Peers)
+	collectPolicy(gauge, counter, s.Status.Policy)
 	c.addTraffic(s)
 	for id, t := range c.totals {
 		counter("service_connections_total", "Connections to a service that came to this node.", float64(t.Connections), "service", string(id))
@@ -143,6 +144,20 @@ func collectPeers(gauge emitter, peers []localapi.Peer) {
 	}
 	for state, count := range counts {
 		gauge("peers", "Other nodes' subnets, by what their last probe found.", count, "state", string(state))
+	}
+}
+
+// collectPolicy has series only for the node's own pods, so their number does not grow with the cluster.
+func collectPolicy(gauge, counter emitter, p *localapi.Policy) {
+	if p == nil {
+		return
+	}
+	gauge("policies", "Network policies that the node knows.", float64(p.Count))
+	gauge("policy_enforced", "Whether the kernel has the rules of those policies.", one(p.Enforced))
+	for _, d := range p.Denials {
+		const name, help = "policy_denied_packets_total", "Packets that network policy has dropped, for each pod that has had any."
+		counter(name, help, float64(d.Ingress), "pod_name", d.Pod, "direction", "ingress")
+		counter(name, help, float64(d.Egress), "pod_name", d.Pod, "direction", "egress")
 	}
 }
 

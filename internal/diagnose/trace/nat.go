@@ -272,8 +272,10 @@ func (w *walker) rewriteSource(way way) {
 		return
 	case w.packet.Reply:
 		w.undo(DNAT, &w.packet.From, w.crossing.before.To)
-	case way.door != bySocket:
-		w.masquerade(way)
+	default:
+		if w.judge(); way.door != bySocket {
+			w.masquerade(way)
+		}
 	}
 	if !w.packet.Reply {
 		w.crossing.after = w.packet

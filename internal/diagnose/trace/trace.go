@@ -6,12 +6,14 @@ package trace
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
 
 	"twill/internal/diagnose"
 	"twill/internal/netfilter/simulate"
+	"twill/internal/node/localapi"
 	"twill/internal/node/pods"
 	"twill/svc"
 )
@@ -26,6 +28,7 @@ const (
 	Bridge     Kind = "bridge"
 	DNAT       Kind = "dnat"
 	Firewall   Kind = "firewall"
+	Policy     Kind = "policy"
 	Route      Kind = "route"
 	Masquerade Kind = "masquerade"
 	Tunnel     Kind = "tunnel"
@@ -76,8 +79,10 @@ type Hop struct {
 	Outer *Outer `json:"outer,omitempty"`
 	MTU   int    `json:"mtu,omitempty"`
 	// Choice is set where a service's endpoint is picked.
-	Choice *Choice  `json:"choice,omitempty"`
-	Notes  []string `json:"notes,omitempty"`
+	Choice *Choice `json:"choice,omitempty"`
+	// Ruling is set where network policy decides.
+	Ruling *localapi.Ruling `json:"ruling,omitempty"`
+	Notes  []string         `json:"notes,omitempty"`
 	// Object is the kernel's, and Command shows it.
 	Object  string            `json:"object,omitempty"`
 	Command string            `json:"command,omitempty"`
@@ -199,8 +204,9 @@ func (t *Tracer) walk(c connection) *Trace {
 	if proxy.site != nil {
 		w.answer(first, proxy)
 	}
-	if trace.Complete = !w.stopped; t.rules.Unread != nil {
-		trace.Unread = t.rules.Unread.Error()
+	trace.Complete = !w.stopped
+	if unread := errors.Join(t.rules.Unread, w.unjudged); unread != nil {
+		trace.Unread = unread.Error()
 	}
 	return trace
 }

@@ -49,6 +49,8 @@ type walker struct {
 	hops   *[]Hop
 	// stopped says that the packet has met its end, after which no step adds a hop.
 	stopped bool
+	// unjudged says why network policy is left out of account.
+	unjudged error
 	// proxied is the endpoint of a connection that is on its way to the userspace engine's proxy.
 	proxied netip.AddrPort
 	// outer is set while the packet is in a tunnel, and carrier is then that tunnel.

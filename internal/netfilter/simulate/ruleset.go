@@ -26,6 +26,8 @@ type Ruleset struct {
 	bases []base
 	// conn is nil unless the rules are the kernel's.
 	conn *nftables.Conn
+	// policed says that the kernel has the table of network policy, whose verdicts are the compiler's to explain.
+	policed bool
 	// Unread says which of the kernel's rules are left out of account.
 	Unread error
 }
@@ -67,6 +69,10 @@ func Live() (*Ruleset, error) {
 	}
 	tables := map[nftables.Table]*table{}
 	for _, c := range chains {
+		if c.Table.Name == layout.PolicyTable {
+			s.policed = true
+			continue
+		}
 		if tables[*c.Table] == nil {
 			tables[*c.Table] = liveTable(conn, c.Table)
 		}
@@ -124,6 +130,9 @@ func (s *Ruleset) Close() {
 		_ = s.conn.CloseLasting() // Only a second close fails.
 	}
 }
+
+// HasPolicy reports whether the kernel enforces network policy. Run leaves that out.
+func (s *Ruleset) HasPolicy() bool { return s.policed }
 
 // Serves reports whether twill's shared table knows a frontend.
 func (s *Ruleset) Serves(f svc.Frontend) bool {

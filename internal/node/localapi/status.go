@@ -88,6 +88,8 @@ type Status struct {
 	Services     int    `json:"services"`
 	Frontends    int    `json:"frontends"`
 	DNS          *DNS   `json:"dns,omitempty"`
+	// Policy is missing where network policy is turned off.
+	Policy *Policy `json:"policy,omitempty"`
 }
 
 // An Uplink is where the node's tunnel packets of one family leave.
