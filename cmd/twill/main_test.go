@@ -3,7 +3,6 @@ package main
 import (
 	"bytes"
 	"errors"
-	"errors"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -14,7 +13,6 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// daemonSettings parses a command line of the daemon, and returns the value of each flag that is set.
 // TestMain keeps the commands from finding a daemon or a credential of the machine's own.
 func TestMain(m *testing.M) {
 	dir, err := os.MkdirTemp("", "twill-test-")
@@ -28,6 +26,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+// daemonSettings parses a command line of the daemon, and returns the value of each flag that is set.
 func daemonSettings(t *testing.T, file string, args ...string) (map[string]string, error) {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "twill.yaml")

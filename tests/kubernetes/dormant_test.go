@@ -200,8 +200,10 @@ func TestNoUpgradeWakesPolicies(t *testing.T) {
 	labtest.Contains(t, twill("doctor --timeout 1m"), "Nothing is wrong")
 
 	t.Log("the kubelet's own pods start under policy, a static one too")
-	c.sh(1, `echo '{apiVersion: v1, kind: Pod, metadata: {name: static, labels: {app: static}}, spec: {containers: [
-  {name: main, image: "localhost/busybox:lab", command: [sleep, infinity]}]}}' >/etc/kubernetes/manifests/static.yaml`)
+	c.sh(1, `echo 'apiVersion: v1
+kind: Pod
+metadata: {name: static, labels: {app: static}}
+spec: {containers: [{name: main, image: "localhost/busybox:lab", command: [sleep, infinity]}]}' >/etc/kubernetes/manifests/static.yaml`)
 	young := c.deploy("young", hostPort+1, "node1", "node2")
 	labtest.Check(t, tryAll(false, echoes(young[0], young[1])))
 	c.await("app=static", "node1")
