@@ -237,7 +237,7 @@ func (c *Catalog) join(s *service) svc.Service {
 func (c *Catalog) reportReserved(s *service) {
 	for _, addr := range s.within(c.reserved) {
 		kind := "load-balancer address"
-		if slices.Contains(s.ExternalIPs, addr) {
+		if slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.disallowed, addr) {
 			kind = "external IP"
 		}
 		c.fault(s, fmt.Sprintf("its %s %s is not served: it would take the traffic of a pod or of another service", kind, addr))

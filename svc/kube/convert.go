@@ -31,6 +31,8 @@ type service struct {
 	uid types.UID
 	// faults says what was left out of it.
 	faults []string
+	// disallowed holds the external IPs that the setting refuses. Their owner must also hear if no setting would help.
+	disallowed []netip.Addr
 }
 
 func (s *service) fault(format string, args ...any) {
@@ -39,7 +41,7 @@ func (s *service) fault(format string, args ...any) {
 
 // within returns the service's outside addresses that lie in some ranges.
 func (s *service) within(ranges []netip.Prefix) []netip.Addr {
-	outside := slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)
+	outside := slices.Concat(s.ExternalIPs, s.disallowed, s.LoadBalancerIPs)
 	return slices.DeleteFunc(outside, func(a netip.Addr) bool { return !ipmath.Within(ranges, a) })
 }
 
@@ -105,6 +107,7 @@ func (c Config) addExternal(s *service, k *corev1.Service) {
 	for _, text := range k.Spec.ExternalIPs {
 		if addr, ok := usable("external IP", text); ok && c.LimitExternal && !ipmath.Within(c.ExternalRanges, addr) {
 			s.fault("its external IP %s is not served: twill's setting external-ip-ranges does not allow it", addr)
+			s.disallowed = append(s.disallowed, addr)
 		} else if ok {
 			s.ExternalIPs = append(s.ExternalIPs, addr)
 		}
