@@ -2,10 +2,13 @@ package e2e
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
@@ -59,4 +62,33 @@ func TestAPolicyIsRefusedBesideTheUserspaceEngine(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestTheFirstPolicyCostsItsClientsNoDatagram(t *testing.T) {
+	t.Parallel()
+	b := labtest.New(t, 2, labtest.On("nftables", lab.Dual))
+	near, far := b.Nodes[0], b.Nodes[1]
+	db, api, stranger := labtest.Pod(t, near, "db"), labtest.Pod(t, far, "api"), labtest.Pod(t, far, "stranger")
+	to := lab.At(svc.UDP, db.Addrs[0], labtest.EchoPort)
+	labtest.Reach(t, api.Host, to)
+	conn := labtest.Dial(t, api.Host, to)
+	load := labtest.Repeat(1000/labtest.Slowdown(), 1, func(int) error {
+		_, err := conn.Ask(0)
+		return err
+	})
+	labtest.Reach(t, stranger.Host, to)
+	// The client's node is slow to publish its pods, and the policy must wait for it.
+	labtest.Check(t, far.Signal(syscall.SIGSTOP))
+	woken := make(chan error, 1)
+	time.AfterFunc(time.Second, func() { woken <- far.Signal(syscall.SIGCONT) })
+	defer func() { labtest.Check(t, <-woken) }()
+	labtest.Twill(t, near, "policy", "create", "db", "--to", "name=db", "--from", "name=api")
+	labtest.Eventually(t, func() error {
+		if _, err := stranger.Ask(to, labtest.Glance()); err == nil {
+			return errors.New("the stranger is still admitted")
+		}
+		return nil
+	})
+	load.Await(t, 1)
+	load.Stop(t, 0)
 }
