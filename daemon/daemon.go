@@ -30,6 +30,7 @@ import (
 	"twill/daemon/internal/notices"
 	"twill/daemon/internal/ownports"
 	"twill/daemon/internal/peers"
+	"twill/daemon/internal/podaccess"
 	"twill/daemon/internal/podbridge"
 	"twill/daemon/internal/podstore"
 	"twill/daemon/internal/predecessors"
@@ -135,6 +136,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 	enforce := loop.Add(all, enforcer.New(env, enforcer.Inputs{Enabled: wantsPolicy, Able: canEnforce, Node: node,
 		Policies: policies.All(), Inventory: policies.Inventory(), Pods: pod.Pods(), Refresh: pod.Refresh,
 		Kubernetes: kube, Routers: c.RouterPods, Kernel: enforcer.Linux(circle)}))
+	loop.Add(all, podaccess.New(env, podaccess.Inputs{Node: node, Leases: leases.All(), Circle: circle}))
 
 	// The rest of the machine. The CNI files come last, since they let pods start.
 	loop.Add(all, firewalls.New(env, firewalls.Inputs{Plan: router.Programmed(),

@@ -1,8 +1,10 @@
 package subnet
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 )
 
 // Config is the network config that all nodes of a cluster share, validated and with its
@@ -14,7 +16,31 @@ type Config struct {
 	// ServiceRanges, if set, holds every range of cluster IPs, in place of the one that each of Ranges has.
 	ServiceRanges []netip.Prefix
 	// Domain ends the names of the services. It is in lower case, without a final dot.
-	Domain string
+	Domain    string
+	PodAccess PodAccess `json:",omitempty"`
+}
+
+// PodAccess says who may open connections straight to pod and cluster IPs.
+type PodAccess uint8
+
+// The settings.
+const (
+	// AnyAccess is for any host that has a route to them.
+	AnyAccess PodAccess = iota
+	// ClusterAccess is for the cluster's pods and nodes.
+	ClusterAccess
+)
+
+func (a PodAccess) String() string { return [...]string{"any", "cluster"}[a] }
+
+// ParsePodAccess reads a setting's name.
+func ParsePodAccess(name string) (PodAccess, error) {
+	for _, a := range []PodAccess{AnyAccess, ClusterAccess} {
+		if strings.EqualFold(name, a.String()) {
+			return a, nil
+		}
+	}
+	return AnyAccess, fmt.Errorf("%q is neither cluster nor any", name)
 }
 
 // A Range is the address plan of one family.

@@ -19,7 +19,7 @@ type configJSON struct {
 	EnableIPv4 *bool
 	EnableIPv6 bool
 
-	ClusterDomain string
+	ClusterDomain, PodAccess string
 
 	Network, SubnetMin, SubnetMax, ServiceNetwork                 string
 	IPv6Network, IPv6SubnetMin, IPv6SubnetMax, IPv6ServiceNetwork string
@@ -51,6 +51,10 @@ func ParseConfig(data []byte) (Config, error) {
 	if !isDomain(c.Domain) {
 		return Config{}, fmt.Errorf("ClusterDomain: %q is not a domain such as %s", raw.ClusterDomain, defaultDomain)
 	}
+	var err error
+	if c.PodAccess, err = ParsePodAccess(cmp.Or(raw.PodAccess, AnyAccess.String())); err != nil {
+		return Config{}, fmt.Errorf("PodAccess: %w", err)
+	}
 	for _, f := range fields {
 		r, err := f.parse()
 		if err != nil {
@@ -58,7 +62,6 @@ func ParseConfig(data []byte) (Config, error) {
 		}
 		c.Ranges = append(c.Ranges, r)
 	}
-	var err error
 	if c.Backend, err = raw.Backend.parse(raw.EnableIPv6); err != nil {
 		return Config{}, fmt.Errorf("Backend.%w", err)
 	}

@@ -42,7 +42,11 @@ func newInitCommand() *cobra.Command {
 			return err
 		}
 		return n.Init(cmd.Context(), network, certificateLife, func(founding bringup.Founding) error {
-			return printFounding(cmd, founding)
+			err := printFounding(cmd, founding)
+			if network.PodAccess == nil {
+				cmd.PrintErrln("Unless you route other hosts to pods, keep them out with `twill network set --pod-access cluster`.")
+			}
+			return err
 		})
 	}
 	return cmd

@@ -16,6 +16,7 @@ import (
 	"twill/internal/control/store"
 	"twill/internal/node/layout"
 	"twill/internal/node/localapi"
+	policies "twill/internal/policy/etcd"
 	"twill/internal/provision/setup"
 	"twill/subnet"
 	leases "twill/subnet/etcd"
@@ -38,6 +39,11 @@ func addNetworkFlags(flags *pflag.FlagSet, e *setup.NetworkEdit) {
 	flags.BoolFunc("fast-path", "on vxlan, take established flows past the bridge and netfilter; --fast-path=false ends that", func(text string) error {
 		on, err := strconv.ParseBool(text)
 		e.FastPath = &on
+		return err
+	})
+	flags.Func("pod-access", "`who` may connect straight to pod and cluster IPs: cluster, or any host with a route, which is the default", func(text string) error {
+		access, err := subnet.ParsePodAccess(text)
+		e.PodAccess = &access
 		return err
 	})
 	flags.StringVar(&e.Domain, "cluster-domain", "", "`domain` of the services' names; by default cluster.local")
@@ -83,6 +89,7 @@ func newNetworkSetCommand() *cobra.Command {
 		stored, _ := leases.New(s).Config(cmd.Context()) // The write is done, and only the notes need this.
 		noteIgnoredFields(cmd, stored)
 		noteIdleMTU(cmd, config.Backend.MTU)
+		noteOpenNodes(cmd, s, config)
 		return printNetwork(cmd.OutOrStdout(), config)
 	})
 }
@@ -103,6 +110,19 @@ func noteIdleMTU(cmd *cobra.Command, mtu int) {
 		if link, err := net.InterfaceByName(uplink.Interface); err == nil && link.MTU < mtu {
 			warnf(cmd, "the MTU %d has no effect on this node, since %s carries only %d; raise the MTU of each node's uplink", mtu, link.Name, link.MTU)
 			return
+		}
+	}
+}
+
+// noteOpenNodes warns of the nodes that do not know the setting of pod access. It came with network policy.
+func noteOpenNodes(cmd *cobra.Command, s *store.Store, config subnet.Config) {
+	if config.PodAccess != subnet.ClusterAccess {
+		return
+	}
+	nodes, _ := policies.New(s).Nodes(cmd.Context()) // The write is done, and only the notes need this.
+	for _, n := range nodes {
+		if n.Support == "" {
+			warnf(cmd, "node %q stays open to outside hosts, since it runs flannel or an earlier release of twill; upgrade it", n.Name)
 		}
 	}
 }
@@ -193,5 +213,6 @@ func printNetwork(w io.Writer, c subnet.Config) error {
 	if c.Backend.DirectRouting {
 		backend += ", direct routing"
 	}
-	return printTable(w, append(rows, []string{"Services", joined(c.ServiceNetworks())}, []string{"Domain", c.Domain}, []string{"Backend", backend}))
+	return printTable(w, append(rows, []string{"Services", joined(c.ServiceNetworks())}, []string{"Domain", c.Domain}, []string{"Backend", backend},
+		[]string{"Pod access", c.PodAccess.String()}))
 }

@@ -16,6 +16,7 @@ import (
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
 	"twill/subnet"
+	"twill/svc"
 )
 
 const sinkPort = 7000
@@ -185,4 +186,15 @@ func TestOnlyARouterPodMayUseOtherAddresses(t *testing.T) {
 	if got := heard(sink); !slices.Equal(got, []string{gateway.Name}) {
 		t.Errorf("datagrams from %q have arrived", got)
 	}
+}
+
+func TestGuestsOnAnotherBridgeAreNotGuarded(t *testing.T) {
+	t.Parallel()
+	labtest.Costly(t)
+	w := newTrio(t, labtest.On("nftables", lab.IPv4))
+	one, two := labtest.Guests(t, w.Nodes[0])
+	labtest.Script(t, w.Nodes[0].Host, w.Nodes[0], "sysctl -qw net.bridge.bridge-nf-call-iptables=0")
+	w.apply(t, admitB)
+	await(t, w.verdicts())
+	labtest.Check(t, volley([]attempt{asking(one, lab.At(svc.TCP, two.Addrs[0], labtest.EchoPort), true)}))
 }

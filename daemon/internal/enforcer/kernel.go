@@ -1,9 +1,7 @@
 package enforcer
 
 import (
-	"context"
 	"net/netip"
-	"sync"
 
 	"twill/internal/linux/bridge"
 	"twill/internal/linux/conntrack"
@@ -64,20 +62,15 @@ func (k linux) Open(c isolation.Config, wake func()) (Tables, error) {
 		tables.Close()
 		return nil, err
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	w := &watchedTables{Tables: tables, stop: cancel}
-	w.watching.Go(func() { watch.Run(ctx, wake) })
-	return w, nil
+	return watchedTables{tables, watch.Start(wake)}, nil
 }
 
 type watchedTables struct {
 	*isolation.Tables
-	stop     func()
-	watching sync.WaitGroup
+	stopWatch func()
 }
 
-func (w *watchedTables) Close() {
-	w.stop()
-	w.watching.Wait()
+func (w watchedTables) Close() {
+	w.stopWatch()
 	w.Tables.Close()
 }

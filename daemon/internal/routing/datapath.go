@@ -2,12 +2,10 @@ package routing
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -110,13 +108,7 @@ func (h *host) open(plan Plan) (datapath, error) {
 		p.Close()
 		return nil, err
 	}
-	var watching sync.WaitGroup
-	ctx, cancel := context.WithCancel(context.Background())
-	watching.Go(func() { watch.Run(ctx, h.wake) })
-	p.stopWatch = func() {
-		cancel()
-		watching.Wait()
-	}
+	p.stopWatch = watch.Start(h.wake)
 	return p, nil
 }
 

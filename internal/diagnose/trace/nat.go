@@ -11,6 +11,7 @@ import (
 	"twill/internal/ipmath"
 	"twill/internal/netfilter/simulate"
 	"twill/internal/node/engines"
+	"twill/internal/node/layout"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -59,7 +60,7 @@ func (w *walker) translate(hook simulate.Hook) (forBalancer bool) {
 		have = decide(w.rules, hook, w.packet)
 		w.packet.Mark = have.Packet.Mark
 	}
-	if have.Fate != simulate.Passes && have.By.Owner != simulate.Twill {
+	if have.Fate != simulate.Passes && (have.By.Owner != simulate.Twill || have.By.Table == layout.AccessTable) {
 		w.obey(hook, have.Verdict)
 	}
 	switch {

@@ -257,6 +257,11 @@ func (w *walker) obey(hook simulate.Hook, v simulate.Verdict) {
 		return
 	case v.Unsure:
 		hop.State, hop.Notes = Expected, []string{"it ends here, unless a rule that twill cannot judge lets it pass first"}
+	case v.By.Table == layout.AccessTable:
+		hop.State = Ends
+		hop.Fault = diagnose.Found(diagnose.NotAdmitted, "Only the cluster may connect to pod and cluster IPs").
+			Seen("PodAccess is cluster, and %s comes from outside by %s", w.packet.From.Addr(), w.packet.In).
+			Fix("Use a node port, a host port or an external IP. To let any host in, set PodAccess to any")
 	case v.By.Owner == simulate.Twill:
 		hop.Fault = w.node.Restore(diagnose.Found(diagnose.WrongRules, "Twill's rules stop a packet that they should not").Seen("It ends by %s: %s", v.By, v.By.Comment))
 	default:

@@ -1,4 +1,4 @@
-// Package isolation holds the nftables rules that enforce network policy.
+// Package isolation holds the nftables rules that enforce network policy, and those for pod access.
 //
 // Every packet of a pod is judged, by the addresses and the port of its connection. So a change holds from the next
 // packet on, for open connections too, and no mark is needed that another program could write or read.

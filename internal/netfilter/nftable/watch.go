@@ -101,6 +101,17 @@ func (w *Watch) Run(ctx context.Context, wake func()) {
 	}
 }
 
+// Start runs the watch in the background. stop returns once it has ended.
+func (w *Watch) Start(wake func()) (stop func()) {
+	var running sync.WaitGroup
+	ctx, cancel := context.WithCancel(context.Background())
+	running.Go(func() { w.Run(ctx, wake) })
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
 func (w *Watch) close() {
 	w.circle.writing.Lock()
 	defer w.circle.writing.Unlock()

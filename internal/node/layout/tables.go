@@ -8,11 +8,12 @@ const (
 	HostPortsTable = "twill-hostports"
 )
 
-// The tables of network policy: one of the inet family, and one of the bridge family. The first release would take a
-// name with a hyphen for an engine's.
+// The tables that isolate. The guard's alone is of the bridge family. The first release would take a name with a hyphen
+// for an engine's.
 const (
 	PolicyTable = "twill_policy"
 	GuardTable  = "twill_guard"
+	AccessTable = "twill_access"
 )
 
 // EngineTable returns the name of a service engine's table.
@@ -29,7 +30,7 @@ func EngineOfTable(table string) string {
 
 // IsOwnTable reports whether a table's name is one of twill's.
 func IsOwnTable(table string) bool {
-	return IsServiceTable(table) || table == PolicyTable || table == GuardTable
+	return IsServiceTable(table) || table == PolicyTable || table == GuardTable || table == AccessTable
 }
 
 // IsServiceTable reports whether it is one of those that translate and masquerade.

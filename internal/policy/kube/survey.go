@@ -16,7 +16,7 @@ import (
 // A Survey names the policies that a cluster has, whether or not anything enforces them.
 type Survey struct {
 	// On says that twill has been asked to enforce them. It is for the caller to set.
-	On bool `json:"on"`
+	On         bool     `json:"on"`
 	Namespaced []string `json:"namespaced"`
 	Cluster    []string `json:"cluster"`
 	// Superseded holds the objects of v1alpha1, which twill does not read, as kubectl names them.

@@ -120,7 +120,7 @@ func dismantle(p layout.Paths, saved state.Saved) error {
 
 // removeServiceRouting deletes all that policy and any engine have made on the node.
 func removeServiceRouting(p layout.Paths) error {
-	return errors.Join(state.CloseLoopback(p), firewall.Remove(), isolation.Remove(), ipvs.Remove(p.StateDir),
+	return errors.Join(state.CloseLoopback(p), firewall.Remove(), isolation.Remove(), isolation.RemoveAccess(), ipvs.Remove(p.StateDir),
 		statefile.Remove(p.SavedServices(), p.SavedPolicies(), p.SavedInventory()))
 }
 

@@ -27,17 +27,18 @@ func FlagErrorf(format string, args ...any) error { return FlagError{fmt.Errorf(
 // A NetworkEdit changes some parts of a network config. A field that is zero changes nothing.
 type NetworkEdit struct {
 	Ranges
-	Backend  string
-	Domain   string
-	MTU      uint16
-	FastPath *bool
+	Backend   string
+	Domain    string
+	MTU       uint16
+	FastPath  *bool
+	PodAccess *subnet.PodAccess
 	// Each of these takes a setting out of the config.
 	DefaultMTU, DefaultDomain, NoServices bool
 }
 
 // IsZero reports whether the edit changes nothing.
 func (e NetworkEdit) IsZero() bool {
-	return len(e.Pods)+len(e.Services) == 0 && e.Domain == "" && !e.DefaultDomain && !e.NoServices && !e.editsBackend()
+	return len(e.Pods)+len(e.Services) == 0 && e.Domain == "" && e.PodAccess == nil && !e.DefaultDomain && !e.NoServices && !e.editsBackend()
 }
 
 func (e NetworkEdit) editsBackend() bool {
@@ -75,6 +76,9 @@ func (e NetworkEdit) Apply(text []byte) ([]byte, error) {
 	}
 	if e.Domain != "" {
 		put(config, "ClusterDomain", e.Domain)
+	}
+	if e.PodAccess != nil {
+		put(config, "PodAccess", e.PodAccess.String())
 	}
 	if e.editsBackend() {
 		if err := e.putBackend(config); err != nil {
