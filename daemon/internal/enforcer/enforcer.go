@@ -127,6 +127,7 @@ var (
 func (e *Enforcer) update(context.Context) (loop.Outcome, error) {
 	e.mu.Lock()
 	defer e.unlock()
+	// Pods are read before namespaces, since a source may publish a pod as soon as it has its namespace.
 	change := policy.Change{Policies: e.policies.Next(), Pods: e.pods.Next(), Namespaces: e.namespaces.Next(), Nodes: e.nodes.Next()}
 	records := e.records.Next()
 	node, placed := e.in.Node.Get()

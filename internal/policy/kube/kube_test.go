@@ -83,6 +83,10 @@ func denyAll(name string) *networkingv1.NetworkPolicy {
 	return &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: "x", Name: name}}
 }
 
+func namespace(name string) *corev1.Namespace {
+	return &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}
+}
+
 func definition() *kubeapi.Custom {
 	return object[kubeapi.Custom](`{kind: CustomResourceDefinition, metadata: {name: ` + definitionName + `}}`)
 }
@@ -218,6 +222,7 @@ func FuzzClusterEntry(f *testing.F) {
 func TestWhatIsKeptOfAPod(t *testing.T) {
 	const running = "podIPs: [{ip: 10.0.0.1}, {ip: 'fd00::1'}]"
 	inCluster(t, func(t *testing.T, c *cluster) {
+		c.Put(namespace("x"))
 		go c.reader.WatchInventory(t.Context(), &c.inventory, c.report)
 		for _, step := range []struct{ metadata, rest, want string }{
 			{"labels: {a: b}", "", "1 [{a b}] [] []"},
@@ -264,6 +269,35 @@ func TestNodesAndNamespaces(t *testing.T) {
 	})
 }
 
+func TestAPodWaitsForItsNamespace(t *testing.T) {
+	inCluster(t, func(t *testing.T, c *cluster) {
+		pod := func(namespace, name string) *corev1.Pod {
+			return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}}
+		}
+		expect := func(extent publish.Extent, want string) {
+			t.Helper()
+			settle()
+			pods := &c.inventory.Pods
+			if got := fmt.Sprint(slices.SortedFunc(maps.Keys(pods.All()), policy.ID.Compare)); got != want || pods.Extent() != extent {
+				t.Fatalf("the pods are %s of the extent %d, want %s of %d", got, pods.Extent(), want, extent)
+			}
+		}
+		c.Put(namespace("old"))
+		c.Put(pod("old", "a"))
+		c.Forbid("namespaces")
+		go c.reader.WatchInventory(t.Context(), &c.inventory, c.report)
+		expect(publish.Unknown, "[]")
+		c.Forbid()
+		expect(publish.Complete, "[old/a]")
+		c.Put(pod("new", "a"))
+		c.Put(pod("new", "brief"))
+		c.Delete(pod("new", "brief"))
+		expect(publish.Complete, "[old/a]")
+		c.Put(namespace("new"))
+		expect(publish.Complete, "[new/a old/a]")
+	})
+}
+
 func liveBytes() int {
 	var m runtime.MemStats
 	runtime.GC()
@@ -282,6 +316,7 @@ func TestPodsComeInPagesAndLittleIsKept(t *testing.T) {
 			pod.Status.PodIPs = []corev1.PodIP{{IP: fmt.Sprintf("10.0.%d.%d", i/256, i%256)}}
 			c.Put(pod)
 		}
+		c.Put(namespace("shop"))
 		before := liveBytes()
 		go c.reader.WatchInventory(t.Context(), &c.inventory, c.report)
 		settle()
