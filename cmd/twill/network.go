@@ -213,6 +213,9 @@ func printNetwork(w io.Writer, c subnet.Config) error {
 	if c.Backend.DirectRouting {
 		backend += ", direct routing"
 	}
-	return printTable(w, append(rows, []string{"Services", joined(c.ServiceNetworks())}, []string{"Domain", c.Domain}, []string{"Backend", backend},
-		[]string{"Pod access", c.PodAccess.String()}))
+	rows = append(rows, []string{"Services", joined(c.ServiceNetworks())}, []string{"Domain", c.Domain}, []string{"Backend", backend})
+	if c.PodAccess == subnet.ClusterAccess {
+		rows = append(rows, []string{"Pod access", "for the cluster alone"})
+	}
+	return printTable(w, rows)
 }

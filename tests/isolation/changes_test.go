@@ -165,3 +165,21 @@ func TestWithNoPolicyNoRuleIsLeft(t *testing.T) {
 	w.only(t)
 	labtest.Eventually(t, func() error { return labtest.Differences([]string{before}, []string{state()}) })
 }
+
+func TestPoliciesComeAndGoWithoutLoss(t *testing.T) {
+	t.Parallel()
+	labtest.Costly(t)
+	w := newTrio(t, labtest.On("nftables", lab.IPv4))
+	n := w.Nodes[0]
+	load := labtest.Repeat(20_000, 1, func() func(int) error {
+		conn := labtest.Dial(t, w.admitted[0].Host, lab.At(svc.UDP, w.server.Addrs[0], 80))
+		return func(int) error { _, err := conn.Ask(0); return err }
+	}())
+	for range 20 {
+		for _, documents := range [][]string{{admitB}, {admitB, np("more", "ingress: [{ports: [{port: 1}]}]")}, nil} {
+			w.only(t, documents...)
+			labtest.Check(t, n.Await(labtest.Context(t), func(s lab.Status) bool { return s.Policy.Count == len(documents) && s.Policy.Enforced == (documents != nil) }))
+		}
+	}
+	load.Stop(t, 0)
+}

@@ -101,11 +101,10 @@ func (w *world) only(t *testing.T, documents ...string) {
 	store := etcd.New(w.Store)
 	stored, err := store.Policies(labtest.Context(t))
 	labtest.Check(t, err)
-	for id := range maps.Keys(stored.Put) {
-		if !slices.ContainsFunc(documents, func(d string) bool { return strings.Contains(d, "{name: "+id.Name+",") }) {
-			labtest.Check(t, store.Delete(labtest.Context(t), id))
-		}
-	}
+	others := slices.DeleteFunc(slices.Collect(maps.Keys(stored.Put)), func(id policy.ID) bool {
+		return slices.ContainsFunc(documents, func(d string) bool { return strings.Contains(d, "{name: "+id.Name+",") })
+	})
+	labtest.Check(t, store.Delete(labtest.Context(t), others...))
 }
 
 // np returns a NetworkPolicy in x that picks x/a, unless its spec has a selector.

@@ -60,10 +60,15 @@ func TestMetrics(t *testing.T) {
 	b := labtest.New(t, 2, labtest.On("nftables", lab.IPv4, "--metrics-service-bytes", "--etcd-certfile", certificate, "--etcd-keyfile", certificate))
 	n := b.Nodes[0]
 	labtest.Ask(t, n.Host, lab.At(svc.TCP, b.Apply(t, labtest.Web("web", labtest.Pod(t, n, "web").Host)).ClusterIPs[0], 80))
+	client, closed := labtest.Pod(t, n, "client"), labtest.Pod(t, n, "closed")
+	labtest.Twill(t, n, "policy", "create", "closed", "--to", "name=closed")
 	var text []byte
 	labtest.Eventually(t, func() (err error) {
-		if text, err = localapi.GetText(labtest.Context(t), n.Paths.Socket(), localapi.PathMetrics); err == nil && !bytes.Contains(text, []byte("twill_peer_rtt")) {
-			err = errors.New("no peer has answered")
+		if _, err := client.Ask(lab.At(svc.TCP, closed.Addrs[0], labtest.EchoPort), labtest.Glance()); err == nil {
+			return errors.New("nothing is denied")
+		}
+		if text, err = localapi.GetText(labtest.Context(t), n.Paths.Socket(), localapi.PathMetrics); err == nil && (!bytes.Contains(text, []byte("twill_peer_rtt")) || !bytes.Contains(text, []byte("denied_packets"))) {
+			err = errors.New("no peer has answered, or no denial is counted")
 		}
 		return err
 	})

@@ -19,13 +19,17 @@ const priorityAccess = -140
 // the other nodes.
 type Access = nftable.Writer[netip.Addr]
 
-// NewAccess opens nftables and changes nothing. If the network is open to any host, its Sync removes the table.
+func newAccess() (*Access, error) {
+	return nftable.NewWriter[netip.Addr](nftable.Inet(func(table string) bool { return table == layout.AccessTable }))
+}
+
+// NewAccess opens nftables and changes nothing.
 func NewAccess(c subnet.Config) (*Access, error) {
-	writer, err := nftable.NewWriter[netip.Addr](nftable.Inet(func(table string) bool { return table == layout.AccessTable }))
-	if err == nil && c.PodAccess == subnet.ClusterAccess {
-		writer.Use(accessTable(c))
+	access, err := newAccess()
+	if err == nil {
+		access.Use(accessTable(c))
 	}
-	return writer, err
+	return access, err
 }
 
 func accessTable(c subnet.Config) *nftable.Table[netip.Addr] {
@@ -62,10 +66,10 @@ func accessTable(c subnet.Config) *nftable.Table[netip.Addr] {
 
 // RemoveAccess deletes the table.
 func RemoveAccess() error {
-	access, err := NewAccess(subnet.Config{})
+	access, err := newAccess()
 	if err != nil {
 		return err
 	}
 	defer access.Close()
-	return access.Sync(nil)
+	return access.Remove()
 }

@@ -101,5 +101,5 @@ func Remove() error {
 		return err
 	}
 	defer writer.Close()
-	return writer.Sync(nil)
+	return writer.Remove()
 }

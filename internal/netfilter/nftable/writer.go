@@ -210,6 +210,24 @@ func (w *Writer[T]) ReadSets(table string) (map[string][]nftables.SetElement, er
 	return all, nil
 }
 
+// Remove deletes all owned tables. Their rules go first, in a transaction of their own: the kernel ends a deleted
+// table's elements before its hooks, so its rules would see some packets with every set empty.
+func (w *Writer[T]) Remove() error {
+	present, err := w.present()
+	if err != nil || len(present) == 0 {
+		return err
+	}
+	for _, step := range []func(*nftables.Table){w.conn.FlushTable, w.conn.DelTable} {
+		for _, t := range present {
+			step(t)
+		}
+		if err := w.conn.Flush(); err != nil {
+			return Explain("remove nftables tables", err)
+		}
+	}
+	return nil
+}
+
 // Count returns how many of the owned tables the kernel has.
 func (w *Writer[T]) Count() (int, error) {
 	present, err := w.present()
