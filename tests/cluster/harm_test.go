@@ -25,7 +25,7 @@ func TestAServerBehindNAT(t *testing.T) {
 	status := up(t, first, "init", "--public-ip", public)
 	token := awaitLog(t, first, tokenPattern)
 	if !strings.HasSuffix(token, "@"+public) || status.Uplinks[0].PublicIP.String() != public {
-		t.Fatalf("the token is for %s, and the node has %+v", token[strings.Index(token, "@"):], status.Uplinks)
+		t.Fatalf("the token is for %s, and the node has %+v", token[strings.Index(token, "@")+1:], status.Uplinks)
 	}
 	b.join(t, token)
 	b.join(t, "--server", newToken(t, first, "--role", "server"))

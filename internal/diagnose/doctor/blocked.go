@@ -81,7 +81,7 @@ func (e *exam) isClosed(ctx context.Context, p peer) bool {
 		return false
 	}
 	port := e.node.Network.Backend.PortOf(subnet.FamilyOf(p.PublicIP))
-	conn, err := new(net.Dialer).DialContext(ctx, "udp", netip.AddrPortFrom(p.PublicIP, uint16(port)).String())
+	conn, err := new(net.Dialer).DialContext(ctx, "udp", netip.AddrPortFrom(p.PublicIP, port).String())
 	if err != nil {
 		return false
 	}
