@@ -1,6 +1,7 @@
 package isolation
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/netip"
@@ -8,8 +9,13 @@ import (
 	"testing"
 	"time"
 
+	networkingv1 "k8s.io/api/networking/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
 	"twill/internal/lab"
 	"twill/internal/lab/labtest"
+	"twill/internal/policy/document"
+	"twill/internal/policy/etcd"
 	"twill/subnet"
 	"twill/svc"
 )
@@ -182,4 +188,41 @@ func TestPoliciesComeAndGoWithoutLoss(t *testing.T) {
 		}
 	}
 	load.Stop(t, 0)
+}
+
+// The kernel lets a packet that a transaction overtakes see old rules with new elements.
+func TestNoChangeLetsADeniedPacketSlip(t *testing.T) {
+	t.Parallel()
+	labtest.Costly(t)
+	w := newTrio(t, labtest.On("nftables", lab.IPv4))
+	n, store := w.Nodes[0], etcd.New(w.Store)
+	w.apply(t, admitB)
+	await(t, w.verdicts())
+	sink, from := listen(t, w.server.Host, sinkPort), listen(t, w.strangers[0].Host, 0)
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	go func() {
+		for ctx.Err() == nil {
+			_, _ = from.WriteToUDPAddrPort([]byte("slip"), netip.AddrPortFrom(w.server.Addrs[0], sinkPort)) // Only arrivals count.
+		}
+	}()
+	changes := 600
+	if labtest.FullMatrix() {
+		changes = 10_000 / labtest.Slowdown() / labtest.Slowdown()
+	}
+	before := labtest.Metric(t, n, `twill_loop_passes_total{loop="policy"`)
+	for port := range changes {
+		spec := networkingv1.NetworkPolicySpec{Ingress: []networkingv1.NetworkPolicyIngressRule{{
+			Ports: []networkingv1.NetworkPolicyPort{{Port: new(intstr.FromInt(10_000 + port))}},
+		}}}
+		plan, err := store.Plan(ctx, etcd.Objects{Policies: []document.Document{{Namespace: "x", Name: "more", NetworkPolicy: &spec}}})
+		labtest.Check(t, err)
+		labtest.Check(t, store.Write(ctx, plan))
+		time.Sleep(5 * time.Millisecond)
+	}
+	stop()
+	passes := labtest.Metric(t, n, `twill_loop_passes_total{loop="policy"`) - before
+	if slipped := len(heard(sink)); slipped > 0 || passes < 10 {
+		t.Errorf("%d datagrams have slipped through in %v passes", slipped, passes)
+	}
 }

@@ -33,28 +33,47 @@ func (t *Table[T]) ChainOnDemand(name string, define func(*Chain)) *Chain {
 	return c
 }
 
-// addBrought queues the chains that have come into use, still empty, so that rules and elements can refer to them.
-func (t *Table[T]) addBrought(b *batch) {
-	for name, c := range t.brought {
-		if _, exists := t.written[name]; !exists && c.uses > 0 {
-			b.AddChain(t.chainNamed(name))
-			t.written[name] = nil
-		}
-	}
-}
-
-// fillBrought queues their rules.
-func (t *Table[T]) fillBrought(b *batch) error {
-	for name, c := range t.brought {
-		if c.uses == 0 {
+// bring queues the chains that have come into use, with the sets that are new.
+//
+// In a table that packets already cross, they get a transaction of their own. The kernel picks a generation of the rules
+// once for each packet, but reads elements as they now are. So a packet that a change overtakes could follow a new
+// element of a verdict map to a chain which, in its generation, is still empty.
+func (t *Table[T]) bring(b *batch, c change, live bool) error {
+	var fresh []*Chain
+	for name, chain := range t.brought {
+		if chain.uses == 0 {
 			delete(t.brought, name)
 			t.ended = append(t.ended, name)
-		} else if !c.written {
-			if err := t.writeChain(b, t.chainNamed(name), c.Rules); err != nil {
+		} else if !chain.written {
+			fresh = append(fresh, chain)
+		}
+	}
+	if len(fresh) == 0 {
+		return nil
+	}
+	for _, chain := range fresh {
+		if _, exists := t.written[chain.Name]; !exists {
+			b.AddChain(t.chainNamed(chain.Name))
+			t.written[chain.Name] = nil
+		}
+	}
+	for _, s := range t.sets {
+		if s.wanted() && !s.present {
+			if err := t.writeSet(b, s, c); err != nil {
 				return err
 			}
-			c.written = true
+			delete(c.add, s)
+			delete(c.remove, s)
 		}
+	}
+	for _, chain := range fresh {
+		if err := t.writeChain(b, t.chainNamed(chain.Name), chain.Rules); err != nil {
+			return err
+		}
+		chain.written = true
+	}
+	if live {
+		return b.commit()
 	}
 	return nil
 }

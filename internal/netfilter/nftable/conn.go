@@ -1,7 +1,7 @@
 // Package nftable keeps nftables tables in step with a collection of items of any type.
 //
 // A table's own rules are few and fixed. Each item is some elements of its sets, and may bring chains, so a change to
-// one item costs the same however many there are. Every change is one transaction across all tables.
+// one item costs the same however many there are. Every change takes effect in one transaction across all tables.
 package nftable
 
 import (

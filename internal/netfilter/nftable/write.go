@@ -15,7 +15,12 @@ type batch struct {
 	*nftables.Conn
 	// size counts the rules that it adds, and the elements that it adds or removes.
 	size int
+	// watch is the writer's, or nil.
+	watch *Watch
 }
+
+// commit makes the transaction, and starts the next.
+func (b *batch) commit() error { return b.watch.flush(b) }
 
 // A change is the elements to take out of each set, and to put in.
 type change struct {
@@ -79,19 +84,10 @@ func (t *Table[T]) write(b *batch, c change) error {
 		t.forget()
 		return nil
 	}
-	if t.written == nil {
+	live := t.written != nil
+	if !live {
 		b.AddTable(t.table)
 		t.written = map[string][]string{}
-	}
-	t.addBrought(b)
-	var ended []*Set
-	for name, s := range t.sets {
-		if !s.wanted() {
-			ended = append(ended, s)
-			delete(t.sets, name)
-		} else if err := t.writeSet(b, s, c); err != nil {
-			return err
-		}
 	}
 	wanted := t.wantedRules()
 	needed := func(c *nftables.Chain) bool { return c.Hooknum == nil || len(wanted[c.Name]) > 0 }
@@ -101,6 +97,18 @@ func (t *Table[T]) write(b *batch, c change) error {
 			t.written[chain.Name] = nil
 		}
 	}
+	if err := t.bring(b, c, live); err != nil {
+		return err
+	}
+	var ended []*Set
+	for name, s := range t.sets {
+		if !s.wanted() {
+			ended = append(ended, s)
+			delete(t.sets, name)
+		} else if err := t.writeSet(b, s, c); err != nil {
+			return err
+		}
+	}
 	for _, chain := range t.chains {
 		if _, exists := t.written[chain.Name]; exists && !needed(chain) {
 			b.DelChain(chain)
@@ -108,9 +116,6 @@ func (t *Table[T]) write(b *batch, c change) error {
 		} else if err := t.writeChain(b, chain, wanted[chain.Name]); err != nil {
 			return err
 		}
-	}
-	if err := t.fillBrought(b); err != nil {
-		return err
 	}
 	t.removeEnded(b)
 	for _, s := range ended {
@@ -158,6 +163,9 @@ func (t *Table[T]) writeChain(b *batch, chain *nftables.Chain, rules []Rule) err
 }
 
 func (t *Table[T]) writeSet(b *batch, s *Set, c change) error {
+	if s.present && len(c.remove[s])+len(c.add[s]) == 0 {
+		return nil
+	}
 	set := s.in(t.table)
 	if !s.present {
 		if err := b.AddSet(set, nil); err != nil {

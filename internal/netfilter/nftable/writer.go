@@ -70,7 +70,7 @@ func (w *Writer[T]) Sync(items []T) error {
 	if err != nil {
 		return err
 	}
-	b := &batch{Conn: conn}
+	b := &batch{Conn: conn, watch: w.watch}
 	var written []*Table[T]
 	for _, t := range w.tables {
 		name := t.table.Name
@@ -118,7 +118,7 @@ func (w *Writer[T]) Update(gone, come []T) (err error) {
 			return err
 		}
 	}
-	b := &batch{Conn: w.conn}
+	b := &batch{Conn: w.conn, watch: w.watch}
 	var written []*Table[T]
 	for _, t := range w.tables {
 		name := t.table.Name
@@ -147,7 +147,7 @@ func (w *Writer[T]) heldAndDeleted(t *Table[T], inKernel *nftables.Table) bool {
 }
 
 func (w *Writer[T]) commit(b *batch, written []*Table[T], gone, come []T, synced bool) error {
-	if err := w.watch.flush(b); err != nil {
+	if err := b.commit(); err != nil {
 		return Explain("write the nftables rules", err)
 	}
 	for _, t := range written {
@@ -156,7 +156,7 @@ func (w *Writer[T]) commit(b *batch, written []*Table[T], gone, come []T, synced
 			continue
 		}
 		if stale := t.Tidy(gone, come, synced); stale != nil {
-			if err := errors.Join(t.prune(b, stale), w.watch.flush(b)); err != nil {
+			if err := errors.Join(t.prune(b, stale), b.commit()); err != nil {
 				return Explain("tidy table "+t.table.Name, err)
 			}
 		}
