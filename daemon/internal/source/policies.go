@@ -55,6 +55,7 @@ type Policies struct {
 func NewPolicies(env *loop.Env, in PolicyInputs) *Policies {
 	p := &Policies{in: in, policyPart: env.Health.Warning("policies"), inventoryPart: env.Health.Warning("policies")}
 	p.exist.Set(false)
+	collectSoonerAmongMany(&p.inventory)
 	p.policies.Notify(func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()

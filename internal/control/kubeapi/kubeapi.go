@@ -45,7 +45,7 @@ type Settings struct {
 	AddressFrom []string
 }
 
-// A Client is safe for concurrent use.
+// A Client is safe for concurrent use. Its Pods may have only the fields that network policy reads.
 type Client struct {
 	Core, Discovery, Networking rest.Interface
 	// Policy and Extensions have ClusterNetworkPolicies and CustomResourceDefinitions, as Customs.
@@ -74,7 +74,7 @@ func New(config *rest.Config) (*Client, error) {
 		return nil, err
 	}
 	addCustomKinds(scheme)
-	config.NegotiatedSerializer, config.UserAgent = serializer.NewCodecFactory(scheme).WithoutConversion(), "twill"
+	config.NegotiatedSerializer, config.UserAgent = pruningCodecs{serializer.NewCodecFactory(scheme).WithoutConversion()}, "twill"
 	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeProtobuf, runtime.ContentTypeProtobuf+","+runtime.ContentTypeJSON
 	// Its callers pace themselves, and the server has its own fairness.
 	config.QPS, config.WarningHandlerWithContext = -1, rest.NoWarnings{}
