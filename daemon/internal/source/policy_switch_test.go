@@ -25,7 +25,7 @@ func TestOnlyAClearWordOrNoFileMovesTheSwitch(t *testing.T) {
 				t.Fatalf("%s (%v): on is %t, with the problems %v", when, err, on, env.Health.Problems())
 			}
 		}
-		go s.Run(t.Context())
+		go func() { _ = s.Run(t.Context()) }()
 		expect("no file", nil, false, 0)
 		expect("on", write("on\n"), true, 0)
 		expect("another word", write("no"), true, 1)
