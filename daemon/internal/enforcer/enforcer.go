@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -297,13 +298,15 @@ func (e *Enforcer) warn() {
 // released returns the addresses whose pods have gone.
 func released(d policy.Delta) (addrs []netip.Addr) {
 	// A runtime may use a container's id, and so a link's name, again.
-	stays := map[string]time.Time{}
+	stays := map[string]*policy.Pod{}
 	for _, p := range d.Come.Programs {
-		stays[p.Key] = p.Pod.Created
+		stays[p.Key] = p.Pod
 	}
 	for _, p := range d.Gone.Programs {
-		if created, again := stays[p.Key]; !again || !created.Equal(p.Pod.Created) {
-			addrs = append(addrs, p.Pod.Addrs...)
+		for _, addr := range p.Pod.Addrs {
+			if now := stays[p.Key]; now == nil || !now.Created.Equal(p.Pod.Created) || !slices.Contains(now.Addrs, addr) {
+				addrs = append(addrs, addr)
+			}
 		}
 	}
 	return addrs

@@ -278,6 +278,20 @@ func TestAPodStartsOnlyUnderItsRules(t *testing.T) {
 			looptest.Want(s.T, "flows after the address's reuse", fmt.Sprint(s.kernel.flows), "[10.0.0.1]")
 		})
 	})
+	scenario(t, "a last holder whose end is heard of late", false, false, func(s *scene) {
+		s.kernel.flows = []netip.Addr{addr(2)}
+		s.know(publish.Complete)
+		s.wantStart("new", 2, "")
+		s.want("old", "cut off")
+		s.kernel.do(func() {
+			looptest.Want(s.T, "the last holder's flows", len(s.kernel.flows), 0)
+			s.kernel.flows = []netip.Addr{addr(2)}
+		})
+		s.records.Apply(publish.Change[string, pods.Record]{Deleted: []string{"old"}, Extent: publish.Complete})
+		looptest.Pass(time.Minute)
+		s.want("new", "isolated")
+		s.kernel.do(func() { looptest.Want(s.T, "the new pod's flows", len(s.kernel.flows), 1) })
+	})
 }
 
 func TestKubernetesHasTheLabels(t *testing.T) {
@@ -305,6 +319,17 @@ func TestKubernetesHasTheLabels(t *testing.T) {
 		s.want("adopted", "isolated")
 		s.want("podman", "open")
 		s.want("damaged", "cut off")
+	})
+	scenario(t, "also if it is adopted after the listing, or has an earlier claimant", true, false, func(s *scene) {
+		pod, earlier := listed("adopted", "uid"), &policy.Pod{ID: policy.ID{Namespace: "y", Name: "earlier"}}
+		pod.Addrs, earlier.Addrs, pod.Created = []netip.Addr{addr(3)}, []netip.Addr{addr(3)}, time.Now()
+		s.know(publish.Complete, pod)
+		s.records.Replace(map[string]pods.Record{
+			"adopted": {Attachment: pods.Attachment{ContainerID: "1"}, Addrs: pod.Addrs},
+		}, publish.Complete)
+		s.want("adopted", "isolated")
+		s.know(publish.Complete, pod, earlier)
+		s.want("adopted", "isolated")
 	})
 	scenario(t, "a remote pod that no rule names writes nothing", true, false, func(s *scene) {
 		s.know(publish.Complete, listed("old", "uid"))

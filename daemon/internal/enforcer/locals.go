@@ -1,6 +1,7 @@
 package enforcer
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -31,8 +32,10 @@ type local struct {
 	record pods.Record
 	// port is its link's own name. That of a pod from flannel is not the one in its record.
 	port string
-	// pod is nil while its labels are not known. It is then guarded, with no address that it may use.
-	pod *policy.Pod
+	// addrs holds those of the record's that no newer record has.
+	addrs []netip.Addr
+	// pod is made from stated. Both are nil while its labels are not known. It is then guarded, with no address that it may use.
+	stated, pod *policy.Pod
 }
 
 func newLocals(in Inputs) *locals { return &locals{in: in, byVeth: map[string]*local{}} }
@@ -46,27 +49,57 @@ func (ls *locals) follow(records publish.Change[string, pods.Record], cluster pu
 			delete(ls.byVeth, veth)
 		}
 	}
+	candidates, nameless := cluster.Put, false
 	for veth, record := range records.Put {
 		port, err := ls.in.Kernel.PortOf(veth)
 		if err != nil {
 			return change, fmt.Errorf("enforce network policy: %w", err)
 		}
-		l := &local{record: record, port: port}
+		l := &local{record: record, port: port, addrs: record.Addrs}
 		ls.byVeth[veth] = l
 		ls.describe(l, ls.find(record))
 		change.Put[port] = l.forCompiler()
+		_, named := kubernetesID(record)
+		nameless = nameless || !named
 	}
-	if !ls.in.Kubernetes || len(cluster.Put) == 0 {
+	if !records.Empty() {
+		ls.settleAddrs(change.Put)
+	}
+	if !ls.in.Kubernetes {
 		return change, nil
+	}
+	if nameless {
+		candidates = ls.in.Inventory.Pods.All() // Its pod may have been listed long ago.
 	}
 	// A pod keeps its last labels if the API server forgets it first.
 	for _, l := range ls.byVeth {
-		if pod := l.among(cluster.Put); pod != nil {
+		if pod := l.among(candidates); pod != nil {
 			ls.describe(l, pod)
 			change.Put[l.port] = l.forCompiler()
 		}
 	}
 	return change, nil
+}
+
+// settleAddrs gives each address to its newest record, and adds the pods that this changes to put. The news of a pod's
+// end may come after that of the next one with its address, and the kernel's maps have room for only one.
+func (ls *locals) settleAddrs(put map[string]*policy.Pod) {
+	holders := map[netip.Addr]*local{}
+	for _, l := range ls.byVeth {
+		for _, addr := range l.record.Addrs {
+			if h := holders[addr]; h == nil || cmp.Or(l.record.Created.Compare(h.record.Created), cmp.Compare(l.port, h.port)) > 0 {
+				holders[addr] = l
+			}
+		}
+	}
+	for _, l := range ls.byVeth {
+		addrs := slices.DeleteFunc(slices.Clone(l.record.Addrs), func(addr netip.Addr) bool { return holders[addr] != l })
+		if !slices.Equal(addrs, l.addrs) {
+			l.addrs = addrs
+			ls.describe(l, l.stated)
+			put[l.port] = l.forCompiler()
+		}
+	}
 }
 
 // find returns the pod of a new record, or nil if that is not known yet.
@@ -100,7 +133,8 @@ func (l *local) among(some map[policy.ID]*policy.Pod) *policy.Pod {
 	var newest *policy.Pod
 	for _, pod := range some {
 		claims := slices.ContainsFunc(pod.Addrs, func(addr netip.Addr) bool { return slices.Contains(l.record.Addrs, addr) })
-		if claims && (newest == nil || pod.Created.After(newest.Created)) {
+		outdone := l.stated != nil && pod.Created.Before(l.stated.Created)
+		if claims && !outdone && (newest == nil || pod.Created.After(newest.Created)) {
 			newest = pod
 		}
 	}
@@ -121,12 +155,12 @@ func (ls *locals) describe(l *local, from *policy.Pod) {
 		return
 	}
 	pod := *from
-	pod.Addrs, pod.Created = l.record.Addrs, l.record.Created
+	pod.Addrs, pod.Created = l.addrs, l.record.Created
 	pod.Routes = slices.ContainsFunc(ls.in.Routers, func(pattern string) bool {
 		matches, _ := path.Match(pattern, pod.String()) // The config has been checked.
 		return matches
 	})
-	l.pod = &pod
+	l.stated, l.pod = from, &pod
 }
 
 func (l *local) forCompiler() *policy.Pod {
