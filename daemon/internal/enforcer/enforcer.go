@@ -288,7 +288,7 @@ func (e *Enforcer) close() {
 
 // warn reports the pods that are cut off for want of labels.
 func (e *Enforcer) warn() {
-	problem, recheck := e.ruleset.locals.cutOff()
+	recheck, problem := e.ruleset.locals.cutOff()
 	e.warning.Set(problem)
 	if recheck {
 		e.loop.WakeIn(labelPatience)

@@ -171,7 +171,7 @@ func (l *local) forCompiler() *policy.Pod {
 }
 
 // cutOff names the pods whose labels should be known by now. recheck says that some others may yet join them.
-func (ls *locals) cutOff() (problem error, recheck bool) {
+func (ls *locals) cutOff() (recheck bool, problem error) {
 	var unknown []string
 	for veth, l := range ls.byVeth {
 		switch {
@@ -186,7 +186,7 @@ func (ls *locals) cutOff() (problem error, recheck bool) {
 	for _, veth := range unknown {
 		problem = errors.Join(problem, fmt.Errorf("network policy cuts a pod off: %w; delete it", ls.whyUnknown(veth)))
 	}
-	return problem, recheck
+	return recheck, problem
 }
 
 // whyUnknown returns nil for a pod whose labels are known.
