@@ -184,7 +184,9 @@ func TestPoliciesComeAndGoWithoutLoss(t *testing.T) {
 	for range 20 {
 		for _, documents := range [][]string{{admitB}, {admitB, np("more", "ingress: [{ports: [{port: 1}]}]")}, nil} {
 			w.only(t, documents...)
-			labtest.Check(t, n.Await(labtest.Context(t), func(s lab.Status) bool { return s.Policy.Count == len(documents) && s.Policy.Enforced == (documents != nil) }))
+			labtest.Check(t, n.Await(labtest.Context(t), func(s lab.Status) bool {
+				return s.Policy.Count == len(documents) && s.Policy.Enforced == (documents != nil)
+			}))
 		}
 	}
 	load.Stop(t, 0)

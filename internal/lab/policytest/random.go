@@ -42,9 +42,9 @@ func NewDice(seed uint64) *Dice { return &Dice{Rand: rand.New(rand.NewPCG(seed, 
 // One returns any of some.
 func One[T any](d *Dice, all []T) T { return all[d.IntN(len(all))] }
 
-func some[T any](d *Dice, least, most int, make func() T) (all []T) {
+func some[T any](d *Dice, least, most int, draw func() T) (all []T) {
 	for range least + d.IntN(most-least+1) {
-		all = append(all, make())
+		all = append(all, draw())
 	}
 	return all
 }
