@@ -79,7 +79,7 @@ func (g guardedPath) populate(pods int) {
 }
 
 func enforces(b *testing.B, n *lab.Node) (installed bool) {
-	labtest.Check(b, n.Do(func() (err error) { installed, err = isolation.Installed(); return err }))
+	labtest.Check(b, n.Do(func() (err error) { _, installed, err = isolation.Installed(); return err }))
 	return installed
 }
 

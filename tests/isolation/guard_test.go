@@ -99,6 +99,14 @@ func (w *trio) forge(t *testing.T, sender *net.UDPConn) (tricks []string) {
 	send(t, forger, servers, own, datagram(linkLocal(t, forger), linkLocal(t, w.server), trick("link-local")))
 	send(t, forger, everyone, own, datagram(forger.Addrs[1], netip.IPv6LinkLocalAllNodes(), trick("to all nodes")))
 
+	// Only IPv6 lets a neighbour of the node pose as it. The router is no pod, so no guard stops it.
+	var outside net.PacketConn
+	labtest.Check(t, w.Router.Do(func() (err error) { outside, err = net.ListenPacket("ip6:255", ""); return err }))
+	defer outside.Close()
+	posing := datagram(labtest.Ready(t, node).Subnets[1].Addr().Next(), w.server.Addrs[1], trick("from outside, as the node"))
+	_, err := outside.WriteTo(posing[2:], &net.IPAddr{IP: w.server.Addrs[1].AsSlice()})
+	labtest.Check(t, err)
+
 	vxlan := slices.Concat([]byte{8, 0, 0, 0, 0, 0, 1, 0}, macOf(t, node.Host, "flannel.1"), own)
 	s := labtest.Ready(t, node).Subnets[0]
 	for _, at := range []netip.Addr{node.Addrs[0], s.Addr(), subnet.Gateway(s)} {
@@ -143,6 +151,7 @@ func TestNothingForgedArrives(t *testing.T) {
 	kernelEngines(t, func(t *testing.T, engine string) {
 		w := newTrio(t, labtest.On(engine, lab.Dual))
 		sink, sender := listen(t, w.server.Host, sinkPort), listen(t, w.strangers[0].Host, 0)
+		labtest.Check(t, w.Router.Route(w.server.Addrs[1], w.Nodes[0].Host))
 		// Each trick works while there is no policy.
 		labtest.Eventually(t, func() error {
 			tricks := w.forge(t, sender)

@@ -204,7 +204,7 @@ func (w *table) calls(turn int) (all []call) {
 		for _, c := range kinds {
 			c.from, c.to = pair[0], pair[1]
 			ways := 2
-			if isPod(c.from) && isPod(c.to) && (c.port == 80 || c.port == 81) {
+			if (isPod(c.from) || c.from == "node-1") && isPod(c.to) && (c.port == 80 || c.port == 81) {
 				ways = 4
 			}
 			turn++

@@ -117,6 +117,7 @@ func (e *Enforcer) Run(ctx context.Context) error {
 // Why a pod cannot start yet. Each is a wait, and no failure of the loop's.
 var (
 	errNoNode      = errors.New("the node has no subnet yet")
+	errNoRecords   = errors.New("the records of the node's pods cannot be listed; `twill status` says why")
 	errNoPolicies  = errors.New("the network policies have not been read yet; `twill status` says why")
 	errNoInventory = errors.New("the pods and namespaces that policies select among have not been read yet; `twill status` says why")
 	errForgotten   = errors.New("the kernel enforces network policy, and the policies can be had neither from the store nor from " +
@@ -151,6 +152,8 @@ func (e *Enforcer) update(context.Context) (loop.Outcome, error) {
 		return e.doubt()
 	case !placed || !settled || records.Extent == publish.Unknown:
 		return e.wait(errNoNode)
+	case records.Extent == publish.Partial && e.in.Pods.Len() == 0:
+		return e.wait(errNoRecords)
 	case inventory == publish.Unknown:
 		return e.wait(errNoInventory)
 	}
@@ -196,7 +199,7 @@ func (e *Enforcer) follow(delta policy.Delta) (loop.Outcome, error) {
 	if r.tables == nil {
 		// What was saved may be older than what the kernel has, and is written only if it must be.
 		if r.kept = r.saved && !e.demanded.Load(); r.kept {
-			r.kept, _ = e.in.Kernel.Installed() // If that cannot be told, Sync says why.
+			_, r.kept, _ = e.in.Kernel.Installed() // If that cannot be told, Sync says why.
 		}
 		if r.kept {
 			e.loop.WakeIn(tick)
@@ -264,7 +267,7 @@ func (e *Enforcer) wait(reason error) (loop.Outcome, error) {
 // doubt is for a store that is down, with no policy saved. Only the kernel can tell whether there was none.
 func (e *Enforcer) doubt() (loop.Outcome, error) {
 	if !e.lifted {
-		if installed, err := e.in.Kernel.Installed(); installed || err != nil {
+		if some, _, err := e.in.Kernel.Installed(); some || err != nil {
 			e.close()
 			e.obstacle = errForgotten
 			e.warning.Set(errForgotten)

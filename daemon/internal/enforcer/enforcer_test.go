@@ -47,9 +47,9 @@ func (m *model) Open(_ isolation.Config, wake func()) (Tables, error) {
 	return m, nil
 }
 
-func (m *model) Installed() (installed bool, _ error) {
-	m.do(func() { installed = m.installed })
-	return installed, nil
+func (m *model) Installed() (some, all bool, _ error) {
+	m.do(func() { all = m.installed })
+	return all, all, nil
 }
 
 func (m *model) Remove() error {
@@ -214,6 +214,11 @@ func TestNothingOpensOnLessThanFullKnowledge(t *testing.T) {
 		s.policies.Replace(nil, publish.Complete)
 		s.want("old", "no tables")
 		looptest.Want(s.T, "a new pod is awaited", s.Matters(), false)
+	})
+	scenario(t, "nor while the node's own pods cannot be listed", false, true, func(s *scene) {
+		s.records.Replace(nil, publish.Partial)
+		s.know(publish.Complete)
+		s.kernel.do(func() { looptest.Want(s.T, "writes", s.kernel.writes, 0) })
 	})
 	scenario(t, "what was saved is written only for a new pod", false, true, func(s *scene) {
 		s.know(publish.Partial)

@@ -16,7 +16,7 @@ import (
 type Kernel interface {
 	// Open returns tables that call wake when another program has changed nftables.
 	Open(c isolation.Config, wake func()) (Tables, error)
-	Installed() (bool, error)
+	Installed() (some, all bool, err error)
 	Remove() error
 	// PortOf returns the name of the link that has a name or an alternative name.
 	PortOf(veth string) (string, error)
@@ -38,7 +38,7 @@ func Linux(circle *nftable.Circle) Kernel { return linux{circle} }
 
 type linux struct{ circle *nftable.Circle }
 
-func (linux) Installed() (bool, error)                { return isolation.Installed() }
+func (linux) Installed() (some, all bool, err error)  { return isolation.Installed() }
 func (linux) Remove() error                           { return isolation.Remove() }
 func (linux) Pin(veths []string) error                { return bridge.Pin(veths) }
 func (linux) Unpin() error                            { return bridge.Unpin() }

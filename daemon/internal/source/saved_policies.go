@@ -143,8 +143,9 @@ func (s *policySaver) recallPolicies(to *policy.Policies) {
 	if to.Extent() != publish.Unknown {
 		return
 	}
+	// A node that has no policy has no file.
 	documents, err := loadPolicies(s.paths)
-	if !s.policyFile.readable(err) {
+	if !errors.Is(err, fs.ErrNotExist) && !s.policyFile.readable(err) {
 		return
 	}
 	policies := map[policy.ID]*policy.Policy{}
@@ -234,9 +235,9 @@ func (f *savedFile) save(witness repair.Witness) error {
 	return fmt.Errorf("network policy cannot be saved: %w", state.Explain(filepath.Dir(f.path), err))
 }
 
-// readable takes the error of reading the file. A missing file is an empty one.
+// readable takes the error of reading the file.
 func (f *savedFile) readable(err error) bool {
-	if err == nil || errors.Is(err, fs.ErrNotExist) {
+	if err == nil {
 		return true
 	}
 	f.damage.Set(fmt.Errorf("the saved network policy cannot be read: %w; no pod can start until the store answers", err))

@@ -76,13 +76,29 @@ func listPins() ([]netlink.Neigh, error) {
 	if bridge == nil {
 		return nil, err
 	}
-	all, err := kernel.Dump(func() ([]netlink.Neigh, error) { return netlink.NeighList(0, unix.AF_BRIDGE) })
+	all, err := kernel.Dump(func() ([]netlink.Neigh, error) { return entriesOf(bridge) })
 	if err != nil {
 		return nil, fmt.Errorf("list the forwarding entries of %s: %w", layout.Bridge, err)
 	}
 	return slices.DeleteFunc(all, func(n netlink.Neigh) bool {
 		return n.MasterIndex != bridge.Attrs().Index || n.Flags&netlink.NTF_STICKY == 0 && n.State&netlink.NUD_PERMANENT == 0
 	}), nil
+}
+
+// entriesOf lists one bridge's. The library would list the tunnel's too, which has one for each node.
+func entriesOf(bridge netlink.Link) (all []netlink.Neigh, _ error) {
+	request := nl.NewNetlinkRequest(unix.RTM_GETNEIGH, unix.NLM_F_DUMP)
+	request.AddData(nl.NewIfInfomsg(unix.AF_BRIDGE))
+	request.AddData(nl.NewRtAttr(unix.IFLA_MASTER, nl.Uint32Attr(uint32(bridge.Attrs().Index))))
+	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNEIGH)
+	for _, m := range messages {
+		entry, err := netlink.NeighDeserialize(m)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, *entry)
+	}
+	return all, err
 }
 
 // farMAC reads a veth's other end in whichever namespace it is, which the library cannot. It returns nil for one that

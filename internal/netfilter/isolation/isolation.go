@@ -83,15 +83,15 @@ func itemsOf(r policy.Ruleset) []item {
 	return items
 }
 
-// Installed reports whether the kernel has both tables, whatever they hold.
-func Installed() (bool, error) {
+// Installed reports whether the kernel has either table, and both, whatever they hold.
+func Installed() (some, all bool, _ error) {
 	writer, err := nftable.NewWriter[item](owns)
 	if err != nil {
-		return false, err
+		return false, false, err
 	}
 	defer writer.Close()
 	count, err := writer.Count()
-	return count == 2, err
+	return count > 0, count == 2, err
 }
 
 // Remove deletes both tables.

@@ -56,6 +56,7 @@ const allStates = expr.CtStateBitINVALID | expr.CtStateBitESTABLISHED | expr.CtS
 
 // judge adds the rules of one view, and has some chains lead to them.
 func judge(t *table, v view, from []string, backend subnet.BackendConfig, network netip.Prefix) {
+	knowNode(t, v)
 	shieldTunnel(t, v, backend, network)
 	for _, d := range []policy.Direction{policy.Egress, policy.Ingress} {
 		pod, _ := v.ends(d)
@@ -87,9 +88,24 @@ func dispatch(t *table, v view, d policy.Direction) {
 	t.Rule(chain, "no pod is known to have the address", nftable.Drop())
 }
 
+// admitNode has a chain accept what the node itself has opened.
 func admitNode(t *table, v view, chain string) {
+	t.Rule(chain, "the node reaches its pods", nftable.Jump(v.name("from-node")))
+}
+
+// knowNode adds the chain for that.
+func knowNode(t *table, v view) {
+	chain := v.name("from-node")
+	t.Chain(chain)
+	// IPv4 refuses a packet that comes in with the node's own address as its source, and IPv6 forwards it.
+	if v.subnet.Addr().Is6() {
+		const loopback = 1
+		in := nftable.Meta(nftables.TypeIFIndex, expr.MetaKeyIIF)
+		t.Rule(chain, "it has come in from elsewhere", v.fromClient(),
+			in.Compare(expr.CmpOpNeq, nftable.HostOrder(0)), in.Compare(expr.CmpOpNeq, nftable.HostOrder(loopback)), nftable.Return())
+	}
 	for _, match := range v.nodeIs(true) {
-		t.Rule(chain, "the node reaches its pods", match, nftable.Accept())
+		t.Rule(chain, "the client is the node", match, nftable.Accept())
 	}
 }
 

@@ -87,11 +87,22 @@ func (v view) nodeIs(client bool) (matches []clause) {
 	if !v.tracked {
 		return append(matches, nftable.IsLocal(client, expr.CmpOpEq))
 	}
-	const original, reply = 0, 1
-	direction := nftable.Conntrack(nftables.TypeCTDir, expr.CtKeyDIRECTION)
 	return append(matches,
-		slices.Concat(direction.Equals(original), nftable.IsLocal(client, expr.CmpOpEq)),
-		slices.Concat(direction.Equals(reply), nftable.IsLocal(!client, expr.CmpOpEq)))
+		slices.Concat(v.fromClient(), nftable.IsLocal(client, expr.CmpOpEq)),
+		slices.Concat(direction().Equals(reply), nftable.IsLocal(!client, expr.CmpOpEq)))
+}
+
+// The directions of a connection's packets.
+const original, reply = 0, 1
+
+func direction() nftable.Field { return nftable.Conntrack(nftables.TypeCTDir, expr.CtKeyDIRECTION) }
+
+// fromClient matches the packets that go the way of a connection's first.
+func (v view) fromClient() clause {
+	if !v.tracked {
+		return nil
+	}
+	return direction().Equals(original)
 }
 
 func isProtocol(number byte) clause { return nftable.Protocol().Equals(number) }
