@@ -107,15 +107,27 @@ func (d *Daemon) Run(ctx context.Context) error {
 	prober := loop.Add(all, probes.New(env, node, peer.Directory()))
 	fast := loop.Add(all, fastpath.New(env, node, events))
 
-	// Services and host ports meet in the table of frontends, which the router takes to the kernel.
+	// Which engine routes services, and with which settings.
 	planner := loop.Add(all, routing.NewPlanner(env, routing.PlanInputs{Node: node, Predecessors: others, State: folder,
 		Moved: bridge.Checked(), Settings: c.Routing, Rules: c.rules(), Kubernetes: kube, RefreshPods: pod.RefreshAll}))
 	plan, self, table := planner.Plan(), planner.Self(), frontends.NewTable()
+
+	// Network policy.
+	wantsPolicy := loop.Add(all, source.NewPolicySwitch(env, c.policyFile(), c.wantsPolicy())).On()
+	canEnforce := publish.Select(plan, routing.Plan.ShowsClients)
+	policies := loop.Add(all, source.NewPolicies(env, source.PolicyInputs{Store: store, StoreUp: network.StoreUp(),
+		State: folder, Wanted: wantsPolicy, Enforces: canEnforce, Pods: pod.Pods()}))
+	enforce := loop.Add(all, enforcer.New(env, enforcer.Inputs{Enabled: wantsPolicy, Able: canEnforce, Node: node,
+		Policies: policies.All(), Inventory: policies.Inventory(), Pods: pod.Pods(), Refresh: pod.Refresh,
+		Kubernetes: kube, Routers: c.RouterPods, Kernel: enforcer.Linux(circle)}))
+	loop.Add(all, podaccess.New(env, podaccess.Inputs{Node: node, Leases: leases.All(), Circle: circle}))
+
+	// Services and host ports meet in the table of frontends, which the router takes to the kernel.
 	serves := publish.Select(plan, routing.Plan.ServesServices)
 	stored := loop.Add(all, source.NewServices(env, source.ServiceInputs{
 		Store: store, StoreUp: network.StoreUp(), Wanted: serves, State: folder, Node: c.NodeName}))
 	services := loop.Add(all, endpoints.New(env, endpoints.Inputs{Services: stored.All(), Selections: stored.Selections(),
-		Live: stored.Live(), Pods: pod.Pods(), Self: self, ID: folder.ID, Publish: store.Publish})).Services()
+		Live: stored.Live(), Pods: pod.Pods(), Self: self, ID: folder.ID, Publish: store.Publish, Bars: enforce.Bars})).Services()
 	loop.Add(all, frontends.NewServices(env, table, services, self))
 	loop.Add(all, ownports.New(env, ownports.Inputs{Node: node, Self: self, Store: store, Frontends: table,
 		DNS: c.DNS && !kube, HealthPorts: []netip.AddrPort{c.Health, c.ProxyHealth, c.ProxyMode}}))
@@ -127,16 +139,6 @@ func (d *Daemon) Run(ctx context.Context) error {
 	checks := loop.Add(all, nodeports.New(env, nodeports.Inputs{Services: services, Self: self, Healthy: router.Healthy()}))
 	dns := loop.Add(all, names.New(env, names.Inputs{Enabled: c.DNS && !kube, ServesServices: serves, Node: node,
 		Services: services, Loaded: router.Healthy(), IsLocal: planner.IsLocal, ResolvConf: c.ResolvConf})).Settings()
-
-	// Network policy.
-	wantsPolicy := loop.Add(all, source.NewPolicySwitch(env, c.policyFile(), c.wantsPolicy())).On()
-	canEnforce := publish.Select(plan, routing.Plan.ShowsClients)
-	policies := loop.Add(all, source.NewPolicies(env, source.PolicyInputs{Store: store, StoreUp: network.StoreUp(),
-		State: folder, Wanted: wantsPolicy, Enforces: canEnforce, Pods: pod.Pods()}))
-	enforce := loop.Add(all, enforcer.New(env, enforcer.Inputs{Enabled: wantsPolicy, Able: canEnforce, Node: node,
-		Policies: policies.All(), Inventory: policies.Inventory(), Pods: pod.Pods(), Refresh: pod.Refresh,
-		Kubernetes: kube, Routers: c.RouterPods, Kernel: enforcer.Linux(circle)}))
-	loop.Add(all, podaccess.New(env, podaccess.Inputs{Node: node, Leases: leases.All(), Circle: circle}))
 
 	// The rest of the machine. The CNI files come last, since they let pods start.
 	loop.Add(all, firewalls.New(env, firewalls.Inputs{Plan: router.Programmed(),

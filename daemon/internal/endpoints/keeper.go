@@ -36,6 +36,9 @@ type Inputs struct {
 	ID         subnet.NodeID
 	// Publish stores the node's own selections.
 	Publish func(context.Context, []etcd.Selection) error
+	// Bars, if set, reports whether network policy drops this node's TCP connections to another's pod, and gives an
+	// address of that node.
+	Bars func(pod netip.AddrPort) (node netip.Addr, barred bool)
 }
 
 // A Keeper publishes all services, each with all its endpoints.
@@ -99,7 +102,7 @@ func New(env *loop.Env, in Inputs) *Keeper {
 		Inputs: []publish.Source{in.Services, in.Selections, in.Live, in.Pods, in.Self},
 		Sync:   k.follow,
 	})
-	k.probes = newProbes(env.Log, func(id svc.ID) {
+	k.probes = newProbes(env.Log, in.Bars, func(id svc.ID) {
 		k.mu.Lock()
 		k.judged[id] = struct{}{}
 		k.mu.Unlock()

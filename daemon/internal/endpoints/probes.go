@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	overlay "twill/internal/diagnose/probe"
 	"twill/svc"
 )
 
@@ -35,6 +36,8 @@ type probe struct {
 	stop     context.CancelFunc
 	answered bool
 	failure  string
+	// barred says that network policy keeps the check from the endpoint, which then has no verdict.
+	barred bool
 }
 
 // probes runs the checks of all services. It is safe for concurrent use.
@@ -44,14 +47,15 @@ type probes struct {
 	changed func(svc.ID)
 	// try asks one question, within the context's time.
 	try     func(context.Context, question) error
+	bars    func(netip.AddrPort) (netip.Addr, bool)
 	running sync.WaitGroup
 
 	mu  sync.Mutex
 	all map[svc.ID]map[subject]*probe
 }
 
-func newProbes(log *slog.Logger, changed func(svc.ID)) *probes {
-	return &probes{log: log, changed: changed, try: try, all: map[svc.ID]map[subject]*probe{}}
+func newProbes(log *slog.Logger, bars func(netip.AddrPort) (netip.Addr, bool), changed func(svc.ID)) *probes {
+	return &probes{log: log, bars: bars, changed: changed, try: try, all: map[svc.ID]map[subject]*probe{}}
 }
 
 // verdict returns why an endpoint is out, or "".
@@ -109,7 +113,8 @@ func (p *probes) run(ctx context.Context, id svc.ID, probe *probe) {
 	ticker := time.NewTicker(probe.check.Interval())
 	defer ticker.Stop()
 	for failures := 0; ; {
-		err := p.ask(ctx, probe.question)
+		q, barred := p.route(probe.question)
+		err := p.ask(ctx, q)
 		if ctx.Err() != nil {
 			return
 		}
@@ -117,7 +122,7 @@ func (p *probes) run(ctx context.Context, id svc.ID, probe *probe) {
 		if err == nil {
 			failures = 0
 		}
-		if (failures == 0 || failures >= probe.check.Limit()) && p.settle(id, probe, err) {
+		if (failures == 0 || failures >= probe.check.Limit()) && p.settle(id, probe, barred, err) {
 			p.changed(id)
 		}
 		select {
@@ -128,11 +133,32 @@ func (p *probes) run(ctx context.Context, id svc.ID, probe *probe) {
 	}
 }
 
+// route returns what to ask. Where network policy drops the check, silence says nothing of the pod, and all that can be
+// found out is whether its node is there.
+func (p *probes) route(q question) (_ question, barred bool) {
+	if p.bars == nil {
+		return q, false
+	}
+	node, barred := p.bars(q.at)
+	if barred {
+		q.at, q.check.Path, q.presence = netip.AddrPortFrom(node, overlay.Port), "", true
+	}
+	return q, barred
+}
+
 // settle records a verdict, and reports whether it is news. Another reason for the same is not.
-func (p *probes) settle(id svc.ID, probe *probe, err error) bool {
+func (p *probes) settle(id svc.ID, probe *probe, barred bool, err error) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if barred && !probe.barred {
+		p.log.Warn("network policy keeps this node's check from an endpoint, so only its node is checked", "service", id, "endpoint", probe.at)
+	}
+	probe.barred = barred
 	switch {
+	case barred && err == nil:
+		news := probe.answered
+		probe.answered, probe.failure = false, ""
+		return news
 	case probe.answered && (probe.failure == "") == (err == nil):
 		return false
 	case err != nil:

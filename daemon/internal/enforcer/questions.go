@@ -4,11 +4,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net"
+	"net/netip"
+	"slices"
 	"time"
 
 	"twill/internal/policy"
 	"twill/internal/reconcile/loop"
 	"twill/internal/reconcile/publish"
+	"twill/subnet"
+	"twill/svc"
 )
 
 // Matters reports whether a new pod must be awaited.
@@ -73,6 +78,28 @@ func (e *Enforcer) Judge(c policy.Connection) (_ policy.Verdict, enforced bool) 
 		return policy.Verdict{}, false
 	}
 	return e.ruleset.compiler.Judge(c), true
+}
+
+// Bars reports whether policy drops this node's own TCP connections to a pod of another node, and gives that node's
+// address in the pod's subnet, which no policy covers.
+func (e *Enforcer) Bars(pod netip.AddrPort) (node netip.Addr, barred bool) {
+	if !e.active.Last() {
+		return node, false
+	}
+	subnets := e.in.Node.Last().Lease.Subnets()
+	i := slices.IndexFunc(subnets, func(s netip.Prefix) bool { return s.Addr().Is4() == pod.Addr().Is4() })
+	if i < 0 || subnets[i].Contains(pod.Addr()) {
+		return node, false
+	}
+	// This sends nothing. It has the kernel choose the source, which depends on the backend.
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(pod))
+	if err != nil {
+		return node, false
+	}
+	defer conn.Close()
+	client := conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+	verdict, _ := e.Judge(policy.Connection{Client: client, Server: pod.Addr(), Protocol: svc.TCP, Port: pod.Port()})
+	return subnet.Gateway(netip.PrefixFrom(pod.Addr(), subnets[i].Bits()).Masked()), verdict[policy.Ingress].Denied
 }
 
 // A State is how policy stands on the node.
