@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -126,6 +127,10 @@ func parsePolicyPort(text string) (port networkingv1.NetworkPolicyPort, _ error)
 		}
 	}
 	port.Protocol = new(corev1.Protocol(strings.ToUpper(protocol.String())))
+	if !hasProtocol && slices.Contains([]string{"tcp", "udp", "sctp", "icmp"}, ports) {
+		return port, fmt.Errorf("%q is a protocol; write ports before it, as in 53/udp, or for a port of that name %[1]s/tcp. "+
+			"Only a policy without --port admits ICMP", ports)
+	}
 	if len(validation.IsValidPortName(ports)) == 0 {
 		port.Port = new(intstr.FromString(ports))
 		return port, nil

@@ -93,3 +93,11 @@ func FuzzPolicyFlags(f *testing.F) {
 		}
 	})
 }
+
+func TestAProtocolIsNotTakenForAPortsName(t *testing.T) {
+	for text, refused := range map[string]bool{"udp": true, "icmp": true, "udp/tcp": false, "web": false} {
+		if _, err := parsePolicyPort(text); (err != nil) != refused {
+			t.Errorf("--port %s: got %v", text, err)
+		}
+	}
+}

@@ -97,6 +97,9 @@ func (s *Set) decodeObject(p place, into runtime.Object) error {
 			return p.fault("%v", err)
 		}
 		path := field.FieldPath()
+		if path == "status" {
+			continue // Kubernetes 1.24 to 1.27 gave one to a NetworkPolicy.
+		}
 		if !strings.HasPrefix(path, "metadata.") && !strings.HasPrefix(path, "status.") {
 			return p.at(path).fault("no such field; check its spelling and its indent")
 		}

@@ -2,8 +2,10 @@ package servicefile
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 
+	yamlnode "go.yaml.in/yaml/v3"
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	apivalidation "k8s.io/apimachinery/pkg/api/validation"
@@ -36,7 +38,42 @@ func (s *Set) decodeKind(p place, want metav1.TypeMeta, into runtime.Object) err
 	if version := p.text("apiVersion"); version != "" && version != want.APIVersion {
 		return p.at("apiVersion").fault("twill reads a %s of %s, and not of %q", want.Kind, want.APIVersion, version)
 	}
-	return s.decodeObject(p, into)
+	if err := s.decodeObject(p, into); err != nil || !p.has("spec") {
+		return err
+	}
+	return s.checkSurprises(p.at("spec"))
+}
+
+var octal = regexp.MustCompile(`^0[0-7]+$`)
+
+// checkSurprises finds what Kubernetes accepts in a spec, and reads otherwise than people do. The spec has been
+// decoded, so its size is bounded.
+func (s *Set) checkSurprises(p place) error {
+	n := p.node
+	name := p.field[strings.LastIndexByte(p.field, '.')+1:]
+	switch {
+	case n.Kind == yamlnode.ScalarNode && n.Style == 0 && octal.MatchString(n.Value):
+		return p.fault("YAML reads %s as an octal number; leave out the zero", n.Value)
+	case isNull(n) && (strings.HasPrefix(name, "ingress[") || strings.HasPrefix(name, "egress[")):
+		s.note(p, "a rule with nothing in it allows everything; remove it, or write {} if that is meant")
+	case isNull(n) && (name == "from" || name == "to" || name == "ports"):
+		s.note(p, "has nothing in it, and so matches everything; check the indent of what follows, or leave it out")
+	case isNull(n) && strings.HasSuffix(name, "Selector") && strings.Contains(p.field, "]."):
+		s.note(p, "has no value, and so counts as absent; write {} to match all")
+	}
+	for i, item := range n.Content {
+		at := place{p.file, resolve(item), fmt.Sprintf("%s[%d]", p.field, i)}
+		if n.Kind == yamlnode.MappingNode {
+			// A label may have any name.
+			if at.field = p.field + "." + n.Content[i-i%2].Value; i%2 == 0 || name == "matchLabels" {
+				continue
+			}
+		}
+		if err := s.checkSurprises(at); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // define refuses an object that has a mistake, or that came before.

@@ -51,6 +51,8 @@ func TestPoliciesComeBackAsTheyAreWritten(t *testing.T) {
 func TestAPolicysMistakeHasLineAndField(t *testing.T) {
 	for _, tc := range []struct{ text, old, new, want string }{
 		{networkPolicy, "5432", "70000", "f:10: spec.ingress[0].ports[0].port: Invalid value: 70000"},
+		{networkPolicy, "5432", "0443", "f:10: spec.ingress[0].ports[0].port: YAML reads 0443 as an octal number"},
+		{clusterPolicy, "priority: 0", "priority: 010", "f:6: spec.priority: YAML reads 010"},
 		{networkPolicy, "0/24", "1/24", "f:8: spec.ingress[0].from[0].ipBlock.cidr:"},
 		{networkPolicy, "- from", "- form", "f:8: spec.ingress[0].form: no such field"},
 		{networkPolicy, "{app: db}", "{app: 'db-*'}", "f:5: spec.podSelector.matchLabels:"},
@@ -77,6 +79,24 @@ func TestPoliciesWithoutEffectAreNoted(t *testing.T) {
 	} {
 		if s, err := read(text + "---\n" + namespace); err != nil || len(s.Notes) != 1 || !strings.Contains(s.Notes[0], want) {
 			t.Errorf("got %+v, %v; want a note with %q", s, err, want)
+		}
+	}
+}
+
+func TestWhatAPolicyLeavesBlankIsNoted(t *testing.T) {
+	for more, want := range map[string]string{
+		"status: {}\n":   "",
+		"    - {}\n":     "",
+		"    -\n":        "spec.ingress[1]: a rule with nothing in it allows everything",
+		"    - from:\n":  "spec.ingress[1].from: has nothing in it",
+		"    - ports:\n": "spec.ingress[1].ports: has nothing in it",
+		"    - from: [{namespaceSelector: , podSelector: {}}]\n": "spec.ingress[1].from[0].namespaceSelector: has no value",
+	} {
+		set, err := read(networkPolicy + more)
+		if err != nil {
+			t.Errorf("with %q: %v", more, err)
+		} else if notes := strings.Join(set.Notes, "\n"); !strings.Contains(notes, want) || want == "" && notes != "" {
+			t.Errorf("with %q: got the notes %q, want %q", more, notes, want)
 		}
 	}
 }

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/validation"
+
 	"twill/internal/node/pods"
 	"twill/internal/node/statefile"
 	"twill/internal/policy"
@@ -38,7 +40,8 @@ func PodOf(r pods.Record) Pod {
 	return Pod{Name: name, Addrs: r.Addrs, Labels: labels, Created: r.Created.UTC()}
 }
 
-// Model returns the pod as policy knows it. The error names the labels that were meant to name a port, and do not.
+// Model returns the pod as policy knows it. The error names the labels that were meant to name a port or a
+// namespace, and do not.
 func (p Pod) Model() (*policy.Pod, error) {
 	model := &policy.Pod{
 		ID:      policy.ID{Namespace: policy.NamespaceOf(p.Labels), Name: p.Name},
@@ -47,6 +50,10 @@ func (p Pod) Model() (*policy.Pod, error) {
 		Created: p.Created,
 	}
 	var errs []error
+	if len(validation.IsDNS1123Label(model.Namespace)) > 0 {
+		errs = append(errs, fmt.Errorf("no NetworkPolicy can isolate pod %q, since %q cannot be a namespace's name; "+
+			"give its label %q a value of small letters, digits and hyphens", p.Name, model.Namespace, policy.NamespaceLabel))
+	}
 	for _, label := range model.Labels {
 		name, namesPort := strings.CutPrefix(label.Key, portLabel)
 		if !namesPort {
