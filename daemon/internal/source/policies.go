@@ -110,7 +110,7 @@ func (p *Policies) watchInventory(ctx context.Context) error {
 	}
 	p.watch(p.inventoryPart,
 		func(report func(error)) { p.in.Store.WatchInventory(ctx, &p.inventory, report) },
-		func() { p.saved.recallInventory() })
+		func() { p.saved.recallInventory(p.policies.Extent() == publish.Partial) })
 	return nil
 }
 

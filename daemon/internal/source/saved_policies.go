@@ -158,12 +158,17 @@ func (s *policySaver) recallPolicies(to *policy.Policies) {
 	to.Recall(policies)
 }
 
-func (s *policySaver) recallInventory() {
+// recallInventory takes a missing file for a lost one if the policies were saved. With no pods and no labels in its
+// place, a rule that denies some would match none.
+func (s *policySaver) recallInventory(policiesWereSaved bool) {
 	i := s.inventory
 	if min(i.Pods.Extent(), i.Namespaces.Extent(), i.Nodes.Extent()) != publish.Unknown {
 		return
 	}
 	saved, err := inventoryFormat.Load(s.paths.SavedInventory())
+	if policiesWereSaved && errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%s is missing", s.paths.SavedInventory())
+	}
 	if !s.inventoryFile.readable(err) {
 		return
 	}
@@ -240,6 +245,7 @@ func (f *savedFile) readable(err error) bool {
 	if err == nil {
 		return true
 	}
-	f.damage.Set(fmt.Errorf("the saved network policy cannot be read: %w; no pod can start until the store answers", err))
+	f.damage.Set(fmt.Errorf("the saved network policy cannot be read: %w; no pod can start until the store answers, "+
+		"and those that run are open if the kernel has lost its rules, which `twill doctor` tells", err))
 	return false
 }

@@ -78,7 +78,7 @@ func Run(ctx context.Context, o Options) (*Report, error) {
 		{"the kernel", false, e.checkKernel}, {"the kernel's tables", false, e.checkTables}, {"other programs", false, e.checkRivals},
 		{"the daemon", false, e.checkDaemon}, {"the store", false, e.checkStore}, {"the node's address", true, e.checkAddress},
 		{"the ranges", true, e.checkRanges}, {"the pods", true, e.checkPods}, {"the CNI files", true, e.checkCNI}, {"routes and rules", true, e.checkPaths},
-		{"network policy", true, e.checkDormant},
+		{"network policy", true, e.checkDormant}, {"the tables that isolate pods", true, e.checkIsolation},
 		{"the peers", true, func(ctx context.Context) ([]*diagnose.Finding, error) { return e.checkPeers(ctx, probes) }},
 	}, func(c check) bool { return c.needsNode && e.node == nil })
 

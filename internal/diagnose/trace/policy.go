@@ -4,12 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
 	"time"
 
 	"twill/internal/diagnose"
+	"twill/internal/linux/kernel"
 	"twill/internal/node/layout"
 	"twill/internal/node/localapi"
 	"twill/internal/policy"
+	"twill/subnet"
+	"twill/svc"
 )
 
 // judge puts a connection to network policy where a node does: after its DNAT, and before its masquerade. The daemon
@@ -60,9 +65,16 @@ func (w *walker) rule(way policy.Direction, r *localapi.Ruling) {
 		return
 	}
 	hop := Hop{Kind: Policy, Summary: fmt.Sprintf("network policy allows the %s of %s", way, r.Pod), Notes: []string{"why: " + r.Reason}, Ruling: r}
+	if way == policy.Egress && w.byName {
+		hop.Notes = append(hop.Notes, w.lookupNotes()...)
+	}
 	if r.Denied {
 		hop.State, hop.Summary = Ends, fmt.Sprintf("network policy denies the %s of %s", way, r.Pod)
 		hop.Fault = diagnose.Found(diagnose.PolicyDenies, "Network policy denies the %s of %s", way, r.Pod).Seen("Why: %s", r.Reason)
+		if server, has := w.nameServer(); has && r.Admission != "" && w.packet.To == server {
+			network, _ := w.node.Network.Range(subnet.FamilyOf(server.Addr()))
+			hop.Fault.Seen("Each node has its own name server. To admit all of them, write %s as the cidr below", network.Network)
+		}
 		if program := map[bool]string{true: "kubectl", false: "twill"}[w.node.Kubernetes]; r.Admission != "" {
 			hop.Fault.Fix("If that is not meant, this policy would admit it", diagnose.Shell("echo %s | "+program+" apply -f -", r.Admission))
 		} else {
@@ -70,4 +82,33 @@ func (w *walker) rule(way policy.Direction, r *localapi.Ruling) {
 		}
 	}
 	w.add(hop)
+}
+
+// nameServer returns twill's own for the client, which is a pod. On Kubernetes, or with DNS off, there is none.
+func (w *walker) nameServer() (_ netip.AddrPort, has bool) {
+	const port = 53
+	if w.node.Kubernetes || !w.at.hasPod(w.packet.From.Addr()) {
+		return netip.AddrPort{}, false
+	}
+	at := func(s *site) netip.AddrPort {
+		return netip.AddrPortFrom(subnet.Gateway(s.block(w.packet.From.Addr()).Subnet), port)
+	}
+	// If this node runs one, the others are taken to.
+	own := svc.Frontend{Addr: at(w.here), Protocol: svc.UDP}
+	return at(w.at), slices.ContainsFunc(kernel.Listeners(), func(l kernel.Listener) bool { return l.Answers(own) })
+}
+
+// lookupNotes tells of a client that policy keeps from its name server. That ends no trace, since the client may have
+// the address.
+func (w *walker) lookupNotes() []string {
+	server, has := w.nameServer()
+	if !has {
+		return nil
+	}
+	client := w.packet.From.Addr()
+	verdict, _ := w.ask(localapi.Question{Client: client, Server: server, Protocol: svc.UDP.String()}) // It has just answered.
+	if verdict.Egress == nil || !verdict.Egress.Denied {
+		return nil
+	}
+	return []string{fmt.Sprintf("the pod cannot look the name up, since policy denies it DNS; see `twill trace %s %s/udp`", client, server)}
 }

@@ -73,6 +73,8 @@ type connection struct {
 	// endpoint, if set, is the candidate to follow.
 	endpoint netip.AddrPort
 	sample   bool
+	// byName says that the server is a service, for which the client would first ask DNS.
+	byName bool
 }
 
 // A party is what a name means.
@@ -116,6 +118,7 @@ func (t *Tracer) resolve(r Request) (c connection, err error) {
 	}
 	c.to = svc.Frontend{Addr: netip.AddrPortFrom(target, port.Port), Protocol: port.Protocol}
 	c.fromName, c.toName = named(from.name, c.from), named(to.name, c.to.Addr)
+	c.byName = to.kind == "service"
 	if c.chooseSource = from.kind == "node"; c.chooseSource {
 		c.fromName = from.name
 	}

@@ -179,7 +179,10 @@ func (w *walker) overBridge(unfiltered *diagnose.Finding) (bridged bool) {
 		return false
 	}
 	hop := Hop{Kind: Bridge, Summary: layout.Bridge + " passes it from port to port", Object: "bridge " + layout.Bridge, Command: "bridge fdb show br " + layout.Bridge}
-	hairpin := w.packet.To.Addr() == w.crossing.before.From.Addr() || w.packet.Reply && w.packet.To.Addr() == w.packet.From.Addr()
+	hairpin := w.crossing.after.To.Addr() == w.crossing.before.From.Addr()
+	if !w.packet.Reply {
+		hairpin = w.packet.To.Addr() == w.crossing.before.From.Addr()
+	}
 	if unfiltered == nil {
 		w.packet.Out = layout.Bridge
 		w.filter(simulate.Forward)

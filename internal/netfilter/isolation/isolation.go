@@ -94,6 +94,19 @@ func Installed() (some, all bool, _ error) {
 	return count > 0, count == 2, err
 }
 
+// HasTable reports whether the kernel has one of the tables of policy and pod access, whatever it holds.
+func HasTable(name string) (bool, error) {
+	writer, err := nftable.NewWriter[item](func(family nftables.TableFamily, table string) bool {
+		return table == name && (owns(family, table) || family == nftables.TableFamilyINet && table == layout.AccessTable)
+	})
+	if err != nil {
+		return false, err
+	}
+	defer writer.Close()
+	count, err := writer.Count()
+	return count > 0, err
+}
+
 // Remove deletes both tables.
 func Remove() error {
 	writer, err := nftable.NewWriter[item](owns)
