@@ -61,7 +61,7 @@ func (w *walker) rule(way policy.Direction, r *localapi.Ruling) {
 		w.add(Hop{Kind: Policy, State: Ends, Summary: "network policy knows no pod at the address",
 			Fault: diagnose.Found(diagnose.PolicyDenies, "Network policy drops the packet").
 				Seen("While a policy exists, %s drops what is to or from an address of its subnet that no known pod has", w.at.name).
-				Fix("If a pod has the address, see `twill status` on that node")})
+				Fix("If a pod has the address, see `twill status` on that node. A node that enforces no policy drops nothing, and `twill policy list` names those")})
 		return
 	}
 	hop := Hop{Kind: Policy, Summary: fmt.Sprintf("network policy allows the %s of %s", way, r.Pod), Notes: []string{"why: " + r.Reason}, Ruling: r}
