@@ -168,11 +168,14 @@ func isolatedFromTheFirstPacket(t *testing.T, c isolated) {
 			t.Errorf("%s has had datagrams:\n%s", p.Name, counts)
 		}
 	}
-	// The flood is real.
+	// Without the isolation, datagrams are counted both ways.
 	c.Kube.Apply(t, networkPolicy("start", `podSelector: {}, ingress: [{}]`))
 	labtest.Eventually(t, func() error {
-		if counts := received(t, started[0].Host); strings.Count(counts, "NoPorts") != 2 {
-			return fmt.Errorf("an open pod has had only:\n%s", counts)
+		for _, addr := range flooders[1].Addrs {
+			labtest.Check(t, send(started[0].Host, addr, discard))
+		}
+		if counts := received(t, started[0].Host) + received(t, flooders[1].Host); strings.Count(counts, "NoPorts") != 4 {
+			return fmt.Errorf("two open pods have had only:\n%s", counts)
 		}
 		return nil
 	})
@@ -220,7 +223,10 @@ func theAddressOfAFinishedPod(t *testing.T, c isolated) {
 func aPodNamedAsItsNamespace(t *testing.T, c isolated) {
 	c.Kube.Apply(t, networkPolicy("twin", admitsFriends))
 	c.shows(t, "twin/rules")
-	server, friend, stranger := c.run(t, 0, "twin/twin", "server"), c.run(t, 0, "twin/a", "friend"), c.run(t, 0, "twin/b", "stranger")
+	friend, stranger := c.run(t, 0, "twin/a", "friend"), c.run(t, 0, "twin/b", "stranger")
+	// Its addresses are not reported, so that only its name tells who it is.
+	server := c.declare(t, 0, "twin/twin", "server", "")
+	server.Pod = labtest.PodOf(t, server.node, server.spec)
 	labtest.Check(t, tryAll(false, echoes(stranger.Host, server.Host)))
 	awaitAllowed(t, echoes(friend.Host, server.Host))
 }
