@@ -105,6 +105,11 @@ func (c *Compiler) Apply(change Change) Delta {
 
 // Ruleset returns the whole of it, which is the sum of all deltas.
 func (c *Compiler) Ruleset() (all Ruleset) {
+	size := 0
+	for _, g := range c.groups {
+		size += len(g.members)
+	}
+	all.Members = make([]Member, 0, size)
 	for _, l := range c.locals {
 		all.Programs = append(all.Programs, l.program)
 	}

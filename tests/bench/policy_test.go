@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -144,8 +145,13 @@ func (g guardedPath) report() (cells []string) {
 		})))
 	time.Sleep(20 * time.Second)
 	resident, peak := memory(b, g.node.PID())
-	rules := labtest.Sh(b, g.node.Host, "nft -t list table inet twill_policy")
-	return append(cells, fmt.Sprintf("%d / %d", resident>>10, peak>>10), fmt.Sprintf("%d / %d", strings.Count(rules, "comment"), strings.Count(rules, "set peers")))
+	rules := labtest.Sh(b, g.node.Host, "nft list table inet twill_policy")
+	remote := len(regexp.MustCompile(`\b10\.13\d\.`).FindAllString(rules, -1))
+	if remote == 0 {
+		b.Fatal("no set has a remote pod")
+	}
+	return append(cells, fmt.Sprintf("%d / %d", resident>>10, peak>>10),
+		fmt.Sprintf("%d / %d / %d", strings.Count(rules, "comment"), strings.Count(rules, "set peers"), remote))
 }
 
 func BenchmarkPolicyChanges(b *testing.B) {
@@ -159,7 +165,7 @@ func BenchmarkPolicyChanges(b *testing.B) {
 				defer t.Flush()
 				for i, cell := range g.report() {
 					t.row("%s\t%s", []string{"a policy's change, median / longest ms", "a namespace's label, median / longest ms", "a remote pod's change, ms of CPU",
-						"restart, s", "cold start, s", "resident / peak MiB", "rules / sets of peers"}[i], cell)
+						"restart, s", "cold start, s", "resident / peak MiB", "rules / sets / remote elements"}[i], cell)
 				}
 			})
 		}

@@ -65,7 +65,7 @@ func peerKeys(b *testing.B, bed *labtest.Bed, n int) (netip.Prefix, []clientv3.O
 		BackendData: fmt.Appendf(nil, `{"VNI":1,"VtepMAC":"02:00:00:01:%02x:%02x"}`, n>>8, byte(n)),
 	}
 	id, keys := fmt.Sprintf("%026d", n), bed.Store.Keys
-	record, err := statefile.Format[subnet.Lease]{Version: 1}.Encode(subnet.Lease{ID: subnet.NodeID(id), Node: fmt.Sprint("node-", n), Backend: subnet.VXLAN, Blocks: []subnet.Block{block}})
+	record, err := statefile.Format[subnet.Lease]{Version: 1}.Encode(subnet.Lease{ID: subnet.NodeID(id), Node: fmt.Sprint("node-", n), Backend: subnet.VXLAN, Policy: subnet.PolicyOn, Blocks: []subnet.Block{block}})
 	labtest.Check(b, err)
 	return block.Subnet, []clientv3.Op{
 		clientv3.OpPut(keys.Nodes()+id, string(record)), clientv3.OpPut(keys.Live()+id, `{"version":1,"process":"`+id+`"}`),

@@ -11,7 +11,7 @@ import (
 )
 
 func TestDoctorSaysWhenPodsAreOpen(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	n := w.Nodes[0]
@@ -49,7 +49,7 @@ func TestDoctorSaysWhenPodsAreOpen(t *testing.T) {
 
 // With an empty inventory in place of the lost one, a rule that denies some pods would match none.
 func TestALostInventoryIsNotAnEmptyOne(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	n := w.Nodes[0]
@@ -68,7 +68,7 @@ func TestALostInventoryIsNotAnEmptyOne(t *testing.T) {
 }
 
 func TestTraceSaysThatDNSIsDenied(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	n, client := w.Nodes[0], w.admitted[0]

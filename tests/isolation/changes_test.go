@@ -146,7 +146,7 @@ func TestANamespacesLabelsCount(t *testing.T) {
 }
 
 func TestPolicyNeedsNoServices(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("off", lab.Dual))
 	w.apply(t, admitB)
@@ -154,7 +154,7 @@ func TestPolicyNeedsNoServices(t *testing.T) {
 }
 
 func TestWithNoPolicyNoRuleIsLeft(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.Dual))
 	n := w.Nodes[0]
@@ -173,7 +173,7 @@ func TestWithNoPolicyNoRuleIsLeft(t *testing.T) {
 }
 
 func TestPoliciesComeAndGoWithoutLoss(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	n := w.Nodes[0]
@@ -194,7 +194,7 @@ func TestPoliciesComeAndGoWithoutLoss(t *testing.T) {
 
 // The kernel lets a packet that a transaction overtakes see old rules with new elements.
 func TestNoChangeLetsADeniedPacketSlip(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	n, store := w.Nodes[0], etcd.New(w.Store)

@@ -12,7 +12,7 @@ import (
 
 // A node checks another's pod if that is a fixed endpoint, or if its node is out of touch. Policy drops such a check.
 func TestADeniedHealthCheckTakesNoEndpointOut(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	home, other, client := w.Nodes[0], w.Nodes[1], w.admitted[1]

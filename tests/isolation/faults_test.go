@@ -94,7 +94,7 @@ func TestPolicyIsRepaired(t *testing.T) {
 }
 
 func TestNoPodStartsWhileTheRulesAreGone(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	n := w.Nodes[0]
@@ -106,7 +106,7 @@ func TestNoPodStartsWhileTheRulesAreGone(t *testing.T) {
 }
 
 func TestALostEntryDoesNotTurnAConnectionRound(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	var server net.Listener
@@ -130,7 +130,7 @@ func TestALostEntryDoesNotTurnAConnectionRound(t *testing.T) {
 
 // NodeLocal DNSCache turns conntrack off for its address.
 func TestUntrackedPacketsAreJudgedToo(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	n, cache := w.Nodes[0], netip.MustParseAddr("169.254.20.10")

@@ -181,7 +181,7 @@ func TestNothingForgedArrives(t *testing.T) {
 }
 
 func TestOnlyARouterPodMayUseOtherAddresses(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4, "--router-pods", "vpn/*-gateway"))
 	gateway := w.addPod(t, 0, "vpn/gateway")
@@ -198,7 +198,7 @@ func TestOnlyARouterPodMayUseOtherAddresses(t *testing.T) {
 }
 
 func TestGuestsOnAnotherBridgeAreNotGuarded(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Costly(t)
 	w := newTrio(t, labtest.On("nftables", lab.IPv4))
 	one, two := labtest.Guests(t, w.Nodes[0])

@@ -44,7 +44,7 @@ func TestOutsideClientsAreJudgedByTheirOwnAddress(t *testing.T) {
 }
 
 func TestPodAccessForTheClusterAlone(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW} {
 			t.Run(string(backend), func(t *testing.T) {

@@ -30,12 +30,19 @@ import (
 
 // kernelEngines runs a test on each engine that policy works with.
 func kernelEngines(t *testing.T, test func(t *testing.T, engine string)) {
-	t.Parallel()
+	parallel(t)
 	for _, engine := range []string{"nftables", "ipvs"} {
 		t.Run(engine, func(t *testing.T) {
 			labtest.NeedEngine(t, engine)
 			test(t, engine)
 		})
+	}
+}
+
+// parallel is not for an emulated machine, where a second cluster would starve the first one's connections to the store.
+func parallel(t *testing.T) {
+	if labtest.Slowdown() == 1 {
+		t.Parallel()
 	}
 }
 

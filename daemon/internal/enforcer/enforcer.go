@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -27,6 +28,9 @@ import (
 
 // tick is how often the loop looks at what no event tells: a repair that had to wait, or tables that it does not watch.
 const tick = 250 * time.Millisecond
+
+// manyMembers is where a Sync takes tens of megabytes, which an idle runtime would keep for minutes.
+const manyMembers = 10_000
 
 // Inputs is what the enforcer reads.
 type Inputs struct {
@@ -238,7 +242,11 @@ func (e *Enforcer) sync(context.Context) (err error) {
 			return err
 		}
 	}
-	if err = r.tables.Sync(r.compiler.Ruleset()); err != nil {
+	all := r.compiler.Ruleset()
+	if len(all.Members) > manyMembers {
+		defer func() { go debug.FreeOSMemory() }()
+	}
+	if err = r.tables.Sync(all); err != nil {
 		return fmt.Errorf("enforce network policy: %w; policy also needs the bridge family of nf_tables", err)
 	}
 	r.synced = true

@@ -2,6 +2,7 @@ package source
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -20,8 +21,8 @@ import (
 // etcdPolicy is what an Etcd knows of network policy, beyond what every store does.
 type etcdPolicy struct {
 	store *etcd.Store
-	// documents holds the policies as they are saved, from the first listing on.
-	documents publish.MapVar[policy.ID, document.Document]
+	// documents holds the policies as they are saved, from the first listing on. JSON takes a fifth of a Document's memory.
+	documents publish.MapVar[policy.ID, json.RawMessage]
 	demand    publish.Var[demand]
 	support   support
 }
@@ -43,10 +44,12 @@ func (e *Etcd) WatchPolicies(ctx context.Context, to *policy.Policies, report fu
 			delete(problems, id)
 		}
 		policies := make(map[policy.ID]*policy.Policy, len(u.Put))
+		documents := make(map[policy.ID]json.RawMessage, len(u.Put))
 		e.keepLastGood(u)
 		for id, d := range u.Put {
 			p, mistakes := d.Policy()
 			policies[id] = p
+			documents[id], _ = json.Marshal(d) // It has been read from JSON.
 			delete(problems, id)
 			if len(mistakes) > 0 {
 				problems[id] = fmt.Errorf("policy %q has a mistake, and fails closed: %w; apply it again", id, mistakes[0])
@@ -56,10 +59,10 @@ func (e *Etcd) WatchPolicies(ctx context.Context, to *policy.Policies, report fu
 			problems[id] = fmt.Errorf("policy %q cannot be read, so only its last good version, if any, is in force: %w", id, err)
 		}
 		if u.Full {
-			e.policy.documents.Replace(u.Put, publish.Complete)
+			e.policy.documents.Replace(documents, publish.Complete)
 			to.Replace(policies, publish.Complete)
 		} else {
-			e.policy.documents.Apply(publish.Change[policy.ID, document.Document]{Put: u.Put, Deleted: u.Deleted, Extent: publish.Complete})
+			e.policy.documents.Apply(publish.Change[policy.ID, json.RawMessage]{Put: documents, Deleted: u.Deleted, Extent: publish.Complete})
 			to.Apply(publish.Change[policy.ID, *policy.Policy]{Put: policies, Deleted: u.Deleted, Extent: publish.Complete})
 		}
 		e.policy.demand.Set(demand{pods: to.Len()+len(problems) > 0 || census != 0, census: census})
@@ -78,12 +81,13 @@ func (e *Etcd) keepLastGood(u etcd.Update) {
 	if !u.Full || len(u.Unreadable) == 0 {
 		return
 	}
-	known := e.policy.documents.All()
+	var saved map[policy.ID]document.Document
 	if e.policy.documents.Extent() == publish.Unknown {
-		known, _ = loadPolicies(layout.Paths{StateDir: e.config.StateDir}) // A damaged file has no good version.
+		saved, _ = loadPolicies(layout.Paths{StateDir: e.config.StateDir}) // A damaged file has no good version.
 	}
 	for id := range u.Unreadable {
-		if d, ok := known[id]; ok {
+		d, ok := saved[id]
+		if text, known := e.policy.documents.Get(id); ok || known && json.Unmarshal(text, &d) == nil {
 			u.Put[id] = d
 		}
 	}

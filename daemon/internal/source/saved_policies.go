@@ -1,7 +1,10 @@
 package source
 
 import (
+	"bufio"
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -10,7 +13,6 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -68,13 +70,13 @@ func loadPolicies(p layout.Paths) (map[policy.ID]document.Document, error) {
 type policySaver struct {
 	log       *slog.Logger
 	paths     layout.Paths
-	documents *publish.Map[policy.ID, document.Document]
+	documents *publish.Map[policy.ID, json.RawMessage]
 	inventory *policy.Inventory
 
 	policyFile, inventoryFile *savedFile
 }
 
-func newPolicySaver(env *loop.Env, p layout.Paths, documents *publish.Map[policy.ID, document.Document], i *policy.Inventory) *policySaver {
+func newPolicySaver(env *loop.Env, p layout.Paths, documents *publish.Map[policy.ID, json.RawMessage], i *policy.Inventory) *policySaver {
 	s := &policySaver{log: env.Log, paths: p, documents: documents, inventory: i}
 	// A node that forgot a new policy would start pods open, so that file does not wait as the other does.
 	s.policyFile = newSavedFile(env, p.SavedPolicies(), s.savePolicies, loop.Options{
@@ -99,13 +101,15 @@ func (s *policySaver) savePolicies(path string) error {
 	if s.documents.Extent() != publish.Complete {
 		return loop.ErrWaiting
 	}
-	all := slices.SortedFunc(maps.Values(s.documents.All()), func(a, b document.Document) int {
-		return strings.Compare(a.ID().String(), b.ID().String())
-	})
+	all := s.documents.All()
 	if len(all) == 0 {
 		return removeUnlessNewer(policiesFormat, path)
 	}
-	return policiesFormat.Save(path, savedPolicies{all})
+	var ordered []json.RawMessage
+	for _, id := range slices.SortedFunc(maps.Keys(all), policy.ID.Compare) {
+		ordered = append(ordered, all[id])
+	}
+	return policiesFormat.SaveFields(path, func(w *bufio.Writer) error { return writeField(w, "", "policies", ordered) })
 }
 
 func (s *policySaver) saveInventory(path string) error {
@@ -116,20 +120,43 @@ func (s *policySaver) saveInventory(path string) error {
 	if min(i.Pods.Extent(), i.Namespaces.Extent(), i.Nodes.Extent()) != publish.Complete {
 		return loop.ErrWaiting
 	}
-	saved := savedInventory{map[string]map[string]etcd.Pod{}, map[string]map[string]string{}, map[string]savedNode{}}
-	for key, pod := range i.Pods.All() {
-		if saved.Pods[key.Namespace] == nil {
-			saved.Pods[key.Namespace] = map[string]etcd.Pod{}
-		}
-		saved.Pods[key.Namespace][key.Name] = etcd.Pod{Name: pod.Name, Addrs: pod.Addrs, Labels: pod.Labels.Map(), Created: pod.Created}
-	}
+	namespaces, nodes := map[string]map[string]string{}, map[string]savedNode{}
 	for name, labels := range i.Namespaces.All() {
-		saved.Namespaces[name] = labels.Map()
+		namespaces[name] = labels.Map()
 	}
 	for key, node := range i.Nodes.All() {
-		saved.Nodes[key] = savedNode{Labels: node.Labels.Map(), Addrs: node.Addrs}
+		nodes[key] = savedNode{Labels: node.Labels.Map(), Addrs: node.Addrs}
 	}
-	return inventoryFormat.Save(path, saved)
+	return inventoryFormat.SaveFields(path, func(w *bufio.Writer) error {
+		return errors.Join(writeField(w, "", "namespaces", namespaces), writeField(w, ",", "nodes", nodes), writePods(w, i.Pods.All()))
+	})
+}
+
+// writePods encodes one node's at a time. All at once would take as much memory as the rest of the daemon.
+func writePods(w *bufio.Writer, pods map[policy.ID]*policy.Pod) error {
+	veths := map[string][]string{}
+	for key := range pods {
+		veths[key.Namespace] = append(veths[key.Namespace], key.Name)
+	}
+	_, err := w.WriteString(`,"pods":{`)
+	separator := ""
+	for _, node := range slices.Sorted(maps.Keys(veths)) {
+		ofNode := map[string]etcd.Pod{}
+		for _, veth := range veths[node] {
+			pod := pods[policy.ID{Namespace: node, Name: veth}]
+			ofNode[veth] = etcd.Pod{Name: pod.Name, Addrs: pod.Addrs, Labels: pod.Labels.Map(), Created: pod.Created}
+		}
+		err, separator = cmp.Or(err, writeField(w, separator, node, ofNode)), ","
+	}
+	return cmp.Or(err, w.WriteByte('}'))
+}
+
+func writeField[T any](w *bufio.Writer, separator, name string, value T) error {
+	object, err := json.Marshal(map[string]T{name: value})
+	if err == nil {
+		_, err = fmt.Fprintf(w, "%s%s", separator, object[1:len(object)-1])
+	}
+	return err
 }
 
 func removeUnlessNewer[T any](format statefile.Format[T], path string) error {

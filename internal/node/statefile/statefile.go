@@ -2,6 +2,7 @@
 package statefile
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/json"
 	"errors"
@@ -148,14 +149,14 @@ func (f Format[T]) Encode(value T) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return append(fmt.Appendf(nil, `{"version":%d,`, f.Version), fields[1:]...), nil
+	return append(f.head(), fields[1:]...), nil
 }
 
 // Decode reads data of this version or an earlier one. A later one gives ErrNewer.
 func (f Format[T]) Decode(data []byte) (T, error) {
 	var value T
 	// What Encode wrote needs no separate pass to find its version.
-	if !bytes.HasPrefix(data, fmt.Appendf(nil, `{"version":%d,`, f.Version)) {
+	if !bytes.HasPrefix(data, f.head()) {
 		if err := f.checkVersion(data); err != nil {
 			return value, err
 		}
@@ -214,12 +215,50 @@ func (f Format[T]) SaveForThisBoot(path string, value T) error {
 	return nil
 }
 
+// SaveFields is Save for a value that is too large to encode in memory. write gives the JSON of its fields, without
+// the braces.
+func (f Format[T]) SaveFields(path string, write func(*bufio.Writer) error) error {
+	if err := f.refuseNewer(path); err != nil {
+		return err
+	}
+	content, pipe := io.Pipe()
+	defer content.Close()
+	go func() {
+		w := bufio.NewWriter(pipe)
+		_, _ = w.Write(f.head()) // Flush reports any failure.
+		pipe.CloseWithError(errors.Join(write(w), w.WriteByte('}'), w.Flush()))
+	}()
+	if err := replace(path, content, 0o600, (*os.File).Sync); err != nil {
+		return fmt.Errorf("write %s: %w", path, err)
+	}
+	return nil
+}
+
+// head is how all that this version writes begins.
+func (f Format[T]) head() []byte { return fmt.Appendf(nil, `{"version":%d,`, f.Version) }
+
+// refuseNewer reads no more of a file than it must.
+func (f Format[T]) refuseNewer(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil //nolint:nilerr // What cannot be read is replaced.
+	}
+	defer file.Close()
+	old := bufio.NewReader(file)
+	if start, _ := old.Peek(len(f.head())); bytes.Equal(start, f.head()) {
+		return nil
+	}
+	data, _ := io.ReadAll(old)
+	if err := f.checkVersion(data); errors.Is(err, ErrNewer) {
+		return fmt.Errorf("write %s: %w", path, err)
+	}
+	return nil
+}
+
 // successor returns what may replace the file at path.
 func (f Format[T]) successor(path string, value T) ([]byte, error) {
-	if old, err := os.ReadFile(path); err == nil {
-		if err := f.checkVersion(old); errors.Is(err, ErrNewer) {
-			return nil, fmt.Errorf("write %s: %w", path, err)
-		}
+	if err := f.refuseNewer(path); err != nil {
+		return nil, err
 	}
 	data, err := f.Encode(value)
 	if err != nil {
