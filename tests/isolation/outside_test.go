@@ -13,7 +13,7 @@ import (
 )
 
 func TestOutsideClientsAreJudgedByTheirOwnAddress(t *testing.T) {
-	kernelEngines(t, func(t *testing.T, engine string) {
+	kernelEnginesAlways(t, func(t *testing.T, engine string) {
 		const hostPort, nodePort = 7000, 30080
 		w := newWorld(t, labtest.On(engine, lab.Dual))
 		s := spec("x/a")
@@ -45,6 +45,7 @@ func TestOutsideClientsAreJudgedByTheirOwnAddress(t *testing.T) {
 
 func TestPodAccessForTheClusterAlone(t *testing.T) {
 	parallel(t)
+	labtest.Costly(t)
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW} {
 			t.Run(string(backend), func(t *testing.T) {

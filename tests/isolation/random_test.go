@@ -37,7 +37,7 @@ type probe struct {
 }
 
 func TestRandomPoliciesMeanInTheKernelWhatTheySay(t *testing.T) {
-	kernelEngines(t, func(t *testing.T, engine string) {
+	kernelEnginesAlways(t, func(t *testing.T, engine string) {
 		const seed, pods = 1, 6
 		rounds := 12
 		if labtest.FullMatrix() {

@@ -28,8 +28,13 @@ import (
 	"twill/svc"
 )
 
-// kernelEngines runs a test on each engine that policy works with.
+// kernelEngines runs a test on each engine that policy works with. On an emulated machine it is left to the full matrix.
 func kernelEngines(t *testing.T, test func(t *testing.T, engine string)) {
+	labtest.Costly(t)
+	kernelEnginesAlways(t, test)
+}
+
+func kernelEnginesAlways(t *testing.T, test func(t *testing.T, engine string)) {
 	parallel(t)
 	for _, engine := range []string{"nftables", "ipvs"} {
 		t.Run(engine, func(t *testing.T) {
