@@ -1,4 +1,4 @@
-# Prometheus alert rules for twill. docs/monitoring.md says how to scrape it.
+# Prometheus alert rules for twill. docs/guides/monitor.md says how to scrape it.
 groups:
   - name: twill
     rules:

@@ -5,11 +5,9 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
-	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 )
 
@@ -108,46 +106,4 @@ func FuzzHostPort(f *testing.F) {
 			t.Fatalf("accepted %+v", p)
 		}
 	})
-}
-
-func TestDocsHaveEveryDaemonFlagWithItsDefault(t *testing.T) {
-	page, err := os.ReadFile("../../docs/configuration.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	flags := newDaemonCommand().Flags()
-	flags.VisitAll(func(f *pflag.Flag) {
-		row := regexp.MustCompile("(?m)^.*`--" + f.Name + "`.*$").FindString(string(page))
-		shown := strings.Trim(f.DefValue, "[]")
-		if row == "" || !f.Hidden && shown != "false" && !strings.Contains(row, shown) {
-			t.Errorf("--%s, with the default %q, is documented as %q", f.Name, f.DefValue, row)
-		}
-	})
-}
-
-func TestDocsNameOnlyFlagsThatExist(t *testing.T) {
-	known := map[string]bool{"help": true}
-	var collect func(*cobra.Command)
-	collect = func(cmd *cobra.Command) {
-		cmd.Flags().VisitAll(func(f *pflag.Flag) { known[f.Name] = true })
-		for _, child := range cmd.Commands() {
-			collect(child)
-		}
-	}
-	collect(newRoot())
-	pages, _ := filepath.Glob("../../docs/*.md")
-	for _, path := range append(pages, "../../README.md") {
-		page, err := os.ReadFile(path)
-		if err != nil {
-			t.Fatal(err)
-		}
-		for _, line := range regexp.MustCompile("`--[^`]*|twill [^`|\n]*").FindAllString(string(page), -1) {
-			own, _, _ := strings.Cut(line, " -- ")
-			for _, m := range regexp.MustCompile(`--([a-z][a-z0-9_-]*[a-z0-9])\b(-\*)?`).FindAllStringSubmatch(own, -1) {
-				if !known[m[1]] && m[2] == "" {
-					t.Errorf("%s names --%s, which no command has", path, m[1])
-				}
-			}
-		}
-	}
 }

@@ -1,5 +1,5 @@
 // Package conformance holds every service engine to what Kubernetes expects of kube-proxy, with
-// real packets. docs/services.md lists the cases from which the userspace engine is excused.
+// real packets. docs/concepts/engines.md lists the cases from which the userspace engine is excused.
 package conformance
 
 import (

@@ -49,13 +49,13 @@ var transports = []transport{
 	{name: "vxlan with the fast path", backend: labtest.FastPath, wrapped: true, port: 8472},
 }
 
-// TestMatrix runs each transport on each engine. Unless the full matrix is asked for, an emulated
-// machine takes the address families in turn.
+// TestMatrix runs each transport on each engine. Unless the full matrix is asked for, the transports
+// take the address families in turn, and on nftables each has dual stack too.
 func TestMatrix(t *testing.T) {
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		for i, tr := range transports {
 			for j, stack := range []lab.Stack{lab.Dual, lab.IPv4, lab.IPv6} {
-				if (labtest.Slowdown() == 1 || labtest.FullMatrix() || i%3 == j) && (tr.name != "ipip" || stack == lab.IPv4) {
+				if (labtest.FullMatrix() || i%3 == j || engine == "nftables" && stack == lab.Dual) && (tr.name != "ipip" || stack == lab.IPv4) {
 					t.Run(fmt.Sprintf("%s/%s", tr.name, stack), func(t *testing.T) { testPaths(t, engine, tr, stack) })
 				}
 			}

@@ -30,7 +30,7 @@ func (d difference) covers(engine string, p probe, kubeProxy, twill string) bool
 
 func readDifferences(t *testing.T) (rows []difference) {
 	const (
-		page   = "docs/kubernetes.md"
+		page   = "docs/reference/kubernetes.md"
 		header = "| Difference | Engine | Service | Endpoint | Client | Address | kube-proxy | Twill |\n"
 	)
 	text, err := os.ReadFile("../../" + page)

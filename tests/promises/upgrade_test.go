@@ -78,7 +78,7 @@ func TestMetrics(t *testing.T) {
 	}
 	promise.OnlyGrows(t, "metrics.txt", lines)
 	// This has every series that there can be, so it is also where the users of metrics are checked.
-	for _, path := range []string{"manifests/alerts.yaml", "manifests/dashboard.json", "docs/monitoring.md"} {
+	for _, path := range []string{"manifests/alerts.yaml", "manifests/dashboard.json", "docs/reference/metrics.md"} {
 		user, err := os.ReadFile("../../" + path)
 		labtest.Check(t, err)
 		used := regexp.MustCompile(`\b(twill|process)_[a-z_]+`).FindAllString(string(user), -1)

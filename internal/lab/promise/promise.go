@@ -20,6 +20,9 @@ import (
 // recordVariable lets a test add to its record.
 const recordVariable = "TWILL_TEST_RECORD"
 
+// Recording reports whether the run is to bring the records up to date.
+func Recording() bool { return os.Getenv(recordVariable) != "" }
+
 // Path returns that of a record, from any package's folder.
 func Path(name string) string {
 	root := "."
@@ -46,7 +49,7 @@ func OnlyGrows(t *testing.T, name string, have []string) {
 		}
 	}
 	all := slices.Compact(slices.Sorted(slices.Values(append(recorded, added...))))
-	if len(added) > 0 && os.Getenv(recordVariable) == "" {
+	if len(added) > 0 && !Recording() {
 		t.Errorf("%s lacks these; to promise them for good, run the test with %s=1:\n%s", name, recordVariable, strings.Join(added, "\n"))
 	} else if len(added) > 0 {
 		if err := os.WriteFile(Path(name), []byte(strings.Join(all, "\n")+"\n"), 0o644); err != nil {

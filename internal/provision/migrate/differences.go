@@ -10,7 +10,7 @@ import (
 	"twill/subnet"
 )
 
-// noteDifferences names the rows of the table in docs/kubernetes.md that apply to a cluster.
+// noteDifferences names the rows of the table in docs/reference/kubernetes.md that apply to a cluster.
 func (r *Report) noteDifferences(c *cluster, network subnet.Config) {
 	differs := func(name, text string, to []string) {
 		if len(to) > 0 {
@@ -45,6 +45,6 @@ func (r *Report) noteDifferences(c *cluster, network subnet.Config) {
 		append(outside, "any pod with a host port"))
 	differs("inside-address", "an external IP or load-balancer address in the pod or service network is not served.", inside)
 	differs("health-check-port", "twill opens no health-check node port in a firewall whose INPUT policy is DROP.", checked)
-	differs("metrics", "the metrics have other names, which docs/monitoring.md lists.",
+	differs("metrics", "the metrics have other names, which docs/reference/metrics.md lists.",
 		[]string{"any dashboard or alert that uses kubeproxy_*"})
 }
