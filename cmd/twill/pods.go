@@ -12,6 +12,7 @@ import (
 	"twill/internal/node/localapi"
 	"twill/internal/node/pods"
 	"twill/internal/node/statefile"
+	"twill/svc"
 )
 
 func newPodsCommand() *cobra.Command {
@@ -37,14 +38,18 @@ func newPodsCommand() *cobra.Command {
 		}
 		return errors.Join(show(cmd, output, append([]pods.Record{}, records...), func(p *page) { p.table(podRows(records...)) }), err)
 	}
-	cmd.AddCommand(newPodsLabelCommand())
+	cmd.AddCommand(newPodsLabelCommand(), newPodsDrainCommand(), newPodsResumeCommand())
 	return watchable(cmd)
 }
 
 func podRows(records ...pods.Record) [][]string {
 	rows := [][]string{{"NAME", "ADDRESSES", "LINK", "LABELS"}}
 	for _, r := range records {
-		rows = append(rows, []string{r.Title(), joined(r.Addrs), r.Veth(), strings.ReplaceAll(pairsCell(r.Labels), ",", ", ")})
+		name := r.Title()
+		if r.State != svc.Ready {
+			name += " (" + r.State.String() + ")"
+		}
+		rows = append(rows, []string{name, joined(r.Addrs), r.Veth(), strings.ReplaceAll(pairsCell(r.Labels), ",", ", ")})
 	}
 	return rows
 }
@@ -81,12 +86,8 @@ func newPodsLabelCommand() *cobra.Command {
 				return usagef("%q is neither KEY=VALUE nor KEY-", word)
 			}
 		}
-		book, err := pods.Open(paths)
+		record, err := pods.Edit(paths, args[0], func(r *pods.Record) { r.Label(set, remove) })
 		if err != nil {
-			return err
-		}
-		record, err := book.Label(args[0], set, remove)
-		if err = errors.Join(err, book.Close()); err != nil {
 			return err
 		}
 		_, _ = askDaemon[struct{}](cmd, paths, localapi.PathPodsChanged) // A daemon that is away reads the records when it starts.

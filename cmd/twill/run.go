@@ -26,7 +26,8 @@ func newRunCommand() *cobra.Command {
 		Use:   "run [--name NAME] -- COMMAND [ARG]...",
 		Short: "Run a process as a pod",
 		Long: "Run a process in a network namespace of its own, wired by the CNI plugin as any pod is. It shares all else\n" +
-			"with the node, but resolves the services' names. TWILL_POD_IP holds its first address. The pod ends with the process, whose exit status is passed on.",
+			"with the node, but resolves the services' names. TWILL_POD_IP holds its first address. The pod ends with the process, whose exit status is passed on.\n\n" +
+			"On SIGTERM, a pod that a service selects first leaves that service, and the process gets the signal a second later.",
 		Example: "  twill run --name web -p 8080:80 -- python3 -m http.server 80",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -51,7 +52,7 @@ func newRunCommand() *cobra.Command {
 				if err := podrun.UseResolver(running, paths); err != nil {
 					cmd.PrintErrln("twill:", err)
 				}
-				status, err = child.Run(process)
+				status, err = child.RunGently(process, func(ctx context.Context) { withdraw(ctx, cmd, paths, pod.Addrs[0]) })
 				return err
 			})
 			if err = errors.Join(err, pod.Stop(context.WithoutCancel(cmd.Context()))); err != nil || status == 0 {

@@ -124,6 +124,25 @@ func TestKeeper(t *testing.T) {
 		b.connected.Replace(map[subnet.NodeID]struct{}{"there": {}}, publish.Complete)
 		looptest.Want(t, "once its node vouches for it", b.readyAfter(0), 1)
 	})
+	looptest.Run(t, "a check that passes does not end a drain, and a resumed pod needs no new one", func(t *testing.T, env *loop.Env) {
+		b := start(t, env, svc.Service{Selector: selector, Check: new(svc.Check)})
+		b.running.Replace(map[string]pods.Record{"web-1": {Name: "web-1", Addrs: []netip.Addr{podAddr}, State: svc.Draining}}, publish.Complete)
+		looptest.Want(t, "drained", b.readyAfter(time.Minute), 0)
+		b.setPods(publish.Complete, "web-1")
+		looptest.Want(t, "resumed", b.readyAfter(0), 1)
+	})
+	looptest.Run(t, "a drained pod stays so when its node is out of touch", func(t *testing.T, env *loop.Env) {
+		b := start(t, env, svc.Service{Selector: selector})
+		b.setPods(publish.Complete)
+		b.store("there", svc.Endpoint{Addr: podAddr, Pod: "web-1", State: svc.Draining})
+		b.connected.Replace(nil, publish.Complete)
+		looptest.Want(t, "while it answers", b.readyAfter(time.Minute), 0)
+	})
+	looptest.Run(t, "the weight 0 holds for a pod that is selected too", func(t *testing.T, env *loop.Env) {
+		b := start(t, env, svc.Service{Selector: selector, Endpoints: []svc.Endpoint{{Addr: podAddr, State: svc.Draining}}})
+		b.setPods(publish.Complete, "web-1")
+		looptest.Want(t, "ready", b.readyAfter(0), 0)
+	})
 	looptest.Run(t, "a published pod stays while some records cannot be read", func(t *testing.T, env *loop.Env) {
 		b := start(t, env, svc.Service{Selector: selector})
 		b.store("here", selected)

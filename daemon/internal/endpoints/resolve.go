@@ -14,7 +14,7 @@ import (
 // stops the probes that they need.
 func (k *Keeper) resolve(s *service) (resolved *svc.Service, own []svc.Endpoint) {
 	id, wanted := s.ID(), map[subject]question{}
-	// judge gives an endpoint the state that its probe finds. Until that has an answer, it stays as it is.
+	// judge takes an endpoint out or brings it back, as its probe finds. Until that has an answer, it stays as it is.
 	judge := func(e svc.Endpoint) svc.Endpoint {
 		who := subject{e.Addr, e.Pod}
 		wanted[who] = questionFor(s.Service, &e)
@@ -22,7 +22,7 @@ func (k *Keeper) resolve(s *service) (resolved *svc.Service, own []svc.Endpoint)
 		case !answered:
 		case failure != "":
 			e.State, e.Failure = svc.Unready, failure
-		default:
+		case e.State == svc.Unready:
 			e.State, e.Failure = svc.Ready, ""
 		}
 		return e
@@ -36,10 +36,13 @@ func (k *Keeper) resolve(s *service) (resolved *svc.Service, own []svc.Endpoint)
 	}
 	for _, e := range s.picked {
 		if s.Check != nil {
-			e = judge(k.presume(id, e))
+			if checked := judge(k.presume(id, e)); checked.State == svc.Unready {
+				e = checked
+			}
 		}
 		own = append(own, e)
 	}
+	listed := len(all)
 	all = append(all, own...)
 	for _, node := range slices.Sorted(maps.Keys(k.selected[id])) {
 		if node == k.in.ID || len(s.Selector) == 0 {
@@ -53,10 +56,26 @@ func (k *Keeper) resolve(s *service) (resolved *svc.Service, own []svc.Endpoint)
 			all = append(all, e)
 		}
 	}
+	holdBack(all[listed:], s.Endpoints)
 	k.probes.set(id, wanted)
 	resolved = new(*s.Service)
 	resolved.Endpoints = all[:min(len(all), svc.MaxEndpoints)]
 	return resolved, own
+}
+
+// holdBack drains the selected pods that the service also lists as draining. Otherwise the livelier copy would count.
+func holdBack(selected, listed []svc.Endpoint) {
+	draining := map[netip.Addr]bool{}
+	for _, e := range listed {
+		if e.State == svc.Draining {
+			draining[e.Addr] = true
+		}
+	}
+	for i := range selected {
+		if e := &selected[i]; draining[e.Addr] && e.State != svc.Unready {
+			e.State = svc.Draining
+		}
+	}
 }
 
 func (s *service) picks(pod pods.Record) bool {
@@ -79,7 +98,7 @@ func (k *Keeper) pick(s *service) (picked []svc.Endpoint) {
 	})
 	for _, pod := range records {
 		for _, addr := range pod.Addrs {
-			picked = append(picked, svc.Endpoint{Addr: addr, Pod: pod.Title(), Node: k.view.node, Zone: k.view.zone})
+			picked = append(picked, svc.Endpoint{Addr: addr, State: pod.State, Pod: pod.Title(), Node: k.view.node, Zone: k.view.zone})
 		}
 	}
 	if !k.view.podsKnown {

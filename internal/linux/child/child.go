@@ -2,17 +2,23 @@
 package child
 
 import (
+	"context"
 	"errors"
 	"os"
 	"os/exec"
 	"os/signal"
 	"runtime"
+	"sync"
 	"syscall"
 )
 
 // Run gives a process our standard streams, passes signals on to it, and returns its exit status
 // as a shell would. It dies if we do.
-func Run(process *exec.Cmd) (status int, err error) {
+func Run(process *exec.Cmd) (status int, err error) { return RunGently(process, nil) }
+
+// RunGently is Run, but holds the first SIGTERM back until prepare has returned. Any further signal goes on at once.
+// prepare's context ends with the process.
+func RunGently(process *exec.Cmd, prepare func(context.Context)) (status int, err error) {
 	// The signal that a parent's death sends belongs to the thread that started the child.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -30,10 +36,19 @@ func Run(process *exec.Cmd) (status int, err error) {
 	}
 	done := make(chan error)
 	go func() { done <- process.Wait() }()
+	var preparing sync.WaitGroup
+	defer preparing.Wait()
+	holding, release := context.WithCancel(context.Background())
+	defer release()
 	for {
 		select {
 		case s := <-signals:
-			_ = process.Process.Signal(s) // It may just have ended.
+			if first := prepare; s == syscall.SIGTERM && first != nil {
+				prepare = nil
+				preparing.Go(func() { first(holding); pass(process, s) })
+			} else {
+				pass(process, s)
+			}
 		case err := <-done:
 			if err != nil && !errors.As(err, new(*exec.ExitError)) {
 				return 0, err
@@ -44,4 +59,8 @@ func Run(process *exec.Cmd) (status int, err error) {
 			return process.ProcessState.ExitCode(), nil
 		}
 	}
+}
+
+func pass(process *exec.Cmd, s os.Signal) {
+	_ = process.Process.Signal(s) // It may just have ended.
 }

@@ -49,6 +49,8 @@ type Record struct {
 	Labels    map[string]string `json:"labels,omitempty"`
 	HostPorts []HostPort        `json:"hostPorts,omitempty"`
 	Created   time.Time         `json:"created"`
+	// State is the best that the pod has in any service that selects it.
+	State svc.State `json:"state,omitempty"`
 }
 
 // Title names the pod for people.

@@ -1,10 +1,13 @@
 package pods
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"path"
 	"slices"
+
+	"twill/internal/node/layout"
 )
 
 // Find returns the one running pod that a word names: by its name, with or without a namespace,
@@ -26,13 +29,23 @@ func Find(records []Record, word string) (Record, error) {
 	return Record{}, fmt.Errorf("%d pods are named %q; give the address of one", len(found), word)
 }
 
-// Label gives a running pod some labels, and takes others away.
-func (b *Book) Label(word string, set map[string]string, remove []string) (Record, error) {
-	records, _ := Running(b.paths) // A record that cannot be read cannot be meant.
-	r, err := Find(records, word)
+// Edit changes the record of the running pod that a word names.
+func Edit(p layout.Paths, word string, change func(*Record)) (r Record, err error) {
+	b, err := Open(p)
 	if err != nil {
 		return r, err
 	}
+	defer func() { err = errors.Join(err, b.Close()) }()
+	records, _ := Running(p) // A record that cannot be read cannot be meant.
+	if r, err = Find(records, word); err != nil {
+		return r, err
+	}
+	change(&r)
+	return r, recordFormat.Save(recordPath(p, r.Veth()), r)
+}
+
+// Label gives a pod some labels, and takes others away.
+func (r *Record) Label(set map[string]string, remove []string) {
 	if r.Labels == nil {
 		r.Labels = map[string]string{}
 	}
@@ -40,5 +53,4 @@ func (b *Book) Label(word string, set map[string]string, remove []string) (Recor
 	for _, key := range remove {
 		delete(r.Labels, key)
 	}
-	return r, recordFormat.Save(recordPath(b.paths, r.Veth()), r)
 }
