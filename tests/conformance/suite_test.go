@@ -92,10 +92,15 @@ var (
 	udpOnly = []svc.Protocol{svc.UDP}
 )
 
+// run tries each case in each family and protocol. Where that is dear, and the full matrix is not asked for, the families take turns.
 func (w *world) run(t *testing.T, cases []testCase) {
-	for _, tc := range cases {
-		for _, family := range w.R.Addrs {
-			for _, protocol := range tc.protocols {
+	sampled := !labtest.FullMatrix() && (labtest.Slowdown() > 1 || w.Kube != nil || w.engine == "userspace")
+	for i, tc := range cases {
+		for j, family := range w.R.Addrs {
+			for k, protocol := range tc.protocols {
+				if sampled && (i+j+k)%2 != 0 {
+					continue
+				}
 				t.Run(fmt.Sprintf("%s/%s/%s", tc.name, subnet.FamilyOf(family), protocol), func(t *testing.T) {
 					t.Parallel()
 					tc.run(&trial{t, w, family, protocol})

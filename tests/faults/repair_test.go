@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -92,8 +93,15 @@ func (s *scene) writes() (all []string) {
 
 func TestAnIdleNodeWritesNothing(t *testing.T) {
 	everywhere(t, func(t *testing.T, s *scene) {
-		// What the last changes leave to be saved is saved within three seconds.
-		time.Sleep(3*time.Second + 5*labtest.Glance())
+		// On a slow machine the daemon rests for long between two saves.
+		labtest.Eventually(t, func() error {
+			saved, err := os.ReadFile(s.A.Paths.SavedServices())
+			if err == nil && !bytes.Contains(saved, []byte(s.self.ClusterIPs[0].String())) {
+				err = errors.New("the last service is not saved")
+			}
+			return err
+		})
+		time.Sleep(5 * labtest.Glance())
 		routes, done := make(chan netlink.RouteUpdate, 1000), make(chan struct{})
 		defer close(done)
 		labtest.Check(t, s.A.Do(func() error { return netlink.RouteSubscribe(routes, done) }))
