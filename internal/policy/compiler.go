@@ -78,7 +78,8 @@ func (c *Compiler) Apply(change Change) Delta {
 			moved[addr] = from
 		}
 	}
-	each(change.Namespaces, func(name string, labels Labels) { c.setNamespace(name, labels, note) })
+	swayed := map[string][]*Group{}
+	each(change.Namespaces, func(name string, labels Labels) { swayed[name] = c.setNamespace(name, labels) })
 	each(change.Pods, func(id ID, pod *Pod) {
 		c.replace(c.pods[id], pod, false, note)
 		set(c.pods, id, pod)
@@ -88,7 +89,14 @@ func (c *Compiler) Apply(change Change) Delta {
 	each(change.Policies, c.setPolicy)
 
 	for addr, from := range moved {
-		c.regroup(addr, from)
+		c.regroup(addr, from, maps.Values(c.groups))
+	}
+	for name, groups := range swayed {
+		for addr, pod := range c.byNamespace[name] {
+			if _, done := moved[addr]; !done {
+				c.regroup(addr, pod, slices.Values(groups))
+			}
+		}
 	}
 	if !change.Nodes.Empty() {
 		for _, g := range c.groups {
@@ -141,21 +149,26 @@ func set[K comparable, V any](m map[K]*V, key K, value *V) {
 	}
 }
 
-func (c *Compiler) setNamespace(name string, labels Labels, moved func(netip.Addr, *Pod)) {
-	if slices.Equal(c.namespaces[name], labels) {
-		return
+// setNamespace returns the groups that begin or cease to pick the namespace.
+func (c *Compiler) setNamespace(name string, labels Labels) (swayed []*Group) {
+	before := c.namespaces[name]
+	if slices.Equal(before, labels) {
+		return nil
 	}
 	if c.namespaces[name] = labels; len(labels) == 0 {
 		delete(c.namespaces, name)
 	}
-	for addr, pod := range c.byNamespace[name] {
-		moved(addr, pod)
+	for _, g := range c.groups {
+		if g.pods != nil && g.pods.Namespaces.Matches(namespaceLabels{name, before}) != g.pods.Namespaces.Matches(namespaceLabels{name, labels}) {
+			swayed = append(swayed, g)
+		}
 	}
 	for _, l := range c.locals {
 		if l.pod != nil && l.pod.Namespace == name {
 			c.findPolicies(l)
 		}
 	}
+	return swayed
 }
 
 // setLocal leaves a pod that has gone for recompile to remove.

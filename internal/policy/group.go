@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 
@@ -70,10 +71,10 @@ func (c *Compiler) group(like Group) *Group {
 	return g
 }
 
-// regroup brings all groups up to date for an address. from is the pod that had it when they last were.
-func (c *Compiler) regroup(addr netip.Addr, from *Pod) {
+// regroup brings some groups up to date for an address. from is the pod that had it when they last were.
+func (c *Compiler) regroup(addr netip.Addr, from *Pod, groups iter.Seq[*Group]) {
 	to := c.holder(addr)
-	for _, g := range c.groups {
+	for g := range groups {
 		if g.pods == nil {
 			continue
 		}

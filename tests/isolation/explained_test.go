@@ -2,6 +2,7 @@ package isolation
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -73,6 +74,13 @@ func TestDenialsAreCountedAndNotLogged(t *testing.T) {
 		w := newTrio(t, labtest.On(engine, lab.Dual))
 		n := w.Nodes[0]
 		w.apply(t, admitB, np("quiet", "policyTypes: [Egress]"))
+		// A connection that is made just before the rules and then cut would send its FIN again and again, and be counted.
+		labtest.Eventually(t, func() error {
+			if labtest.Metric(t, n, "twill_policy_enforced") != 1 {
+				return errors.New("policy is not enforced")
+			}
+			return nil
+		})
 		await(t, w.verdicts())
 		count := func(direction string) float64 {
 			return labtest.Metric(t, n, `twill_policy_denied_packets_total{direction="`+direction+`",pod_name="x/x-a"}`)
