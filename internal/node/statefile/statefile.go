@@ -241,7 +241,7 @@ func (f Format[T]) head() []byte { return fmt.Appendf(nil, `{"version":%d,`, f.V
 func (f Format[T]) refuseNewer(path string) error {
 	file, err := os.Open(path)
 	if err != nil {
-		return nil //nolint:nilerr // What cannot be read is replaced.
+		return nil // What cannot be read is replaced.
 	}
 	defer file.Close()
 	old := bufio.NewReader(file)
