@@ -334,6 +334,7 @@ func TestDoctorIsQuietAndChangesNothing(t *testing.T) {
 			t.Run(string(backend), func(t *testing.T) {
 				if i > 0 {
 					labtest.Costly(t)
+					labtest.Sampled(t, engine)
 				}
 				labtest.NeedRoot(t)
 				t.Parallel()

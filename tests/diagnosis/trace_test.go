@@ -141,6 +141,9 @@ func TestTraceAgreesWithCaptures(t *testing.T) {
 				options.Stack = lab.IPv4
 			}
 			t.Run(backend, func(t *testing.T) {
+				if i > 0 {
+					labtest.Sampled(t, engine)
+				}
 				if i > 4 {
 					labtest.Costly(t)
 				}

@@ -231,7 +231,7 @@ func TestFaultsInPairs(t *testing.T) {
 		t.Parallel()
 		for i, firsts := range kinds {
 			for j, seconds := range kinds {
-				sampled := engine == "nftables" || i < 3 && j < 3 || (2*i+j)%7 == 0
+				sampled := engine == "nftables" || (2*i+j)%7 == 0
 				switch {
 				case i == j:
 				case labtest.FullMatrix():

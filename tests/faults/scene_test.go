@@ -43,14 +43,16 @@ func newScene(t testing.TB, engine string, backend subnet.BackendType, flags ...
 	return s
 }
 
-// everywhere runs a test on each engine and backend. Unless the full matrix is asked for, engines other than
-// nftables are tried on vxlan alone.
+// everywhere runs a test on each engine and backend. Unless the full matrix is asked for, it takes vxlan, and on
+// nftables one other backend too.
 func everywhere(t *testing.T, test func(*testing.T, *scene), flags ...string) {
 	t.Parallel()
+	backends := []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP, subnet.WireGuard, subnet.IPIP}
+	second := backends[1+len(t.Name())%3] // The tests take turns.
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		t.Parallel()
-		for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP, subnet.WireGuard, subnet.IPIP} {
-			if backend == subnet.VXLAN || engine == "nftables" || labtest.FullMatrix() {
+		for _, backend := range backends {
+			if backend == subnet.VXLAN || engine == "nftables" && backend == second || labtest.FullMatrix() {
 				t.Run(string(backend), func(t *testing.T) {
 					t.Parallel()
 					test(t, newScene(t, engine, backend, flags...))

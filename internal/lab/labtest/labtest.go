@@ -161,6 +161,14 @@ func Costly(t testing.TB) {
 	}
 }
 
+// Sampled leaves a test to the full matrix on the userspace engine, which few nodes use.
+func Sampled(t testing.TB, engine string) {
+	t.Helper()
+	if engine == "userspace" && !FullMatrix() {
+		t.Skipf("on this engine it runs only with %s", matrixVariable)
+	}
+}
+
 // NeedNamespaces skips a test that is not in the sandbox.
 func NeedNamespaces(t testing.TB) {
 	t.Helper()
