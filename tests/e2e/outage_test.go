@@ -79,6 +79,9 @@ func TestKillAndRestart(t *testing.T) {
 		for _, backend := range []subnet.BackendType{subnet.VXLAN, subnet.HostGW, subnet.UDP} {
 			t.Run(fmt.Sprintf("%s/%s", engine, backend), func(t *testing.T) {
 				labtest.NeedEngine(t, engine)
+				if backend != subnet.VXLAN {
+					labtest.Costly(t)
+				}
 				o := labtest.On(engine, lab.Dual)
 				o.Backend = lab.BackendOf(backend)
 				d := newDuo(t, o)
