@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"twill/internal/control/cluster"
@@ -14,8 +15,21 @@ import (
 )
 
 // localMember reads this server's own copy of the roster, which needs no quorum.
-func (s *server) localMember(ctx context.Context, id subnet.NodeID) (cluster.Member, error) {
-	return s.roster.Member(ctx, id, clientv3.WithSerializable())
+//
+// An etcd that has been put out closes its database by itself, and such a read would then crash. It waits only for
+// goroutines that are attached to it.
+func (s *server) localMember(ctx context.Context, id subnet.NodeID) (m cluster.Member, err error) {
+	read := make(chan struct{})
+	s.etcd.Server.GoAttach(func() {
+		defer close(read)
+		m, err = s.roster.Member(ctx, id, clientv3.WithSerializable())
+	})
+	select {
+	case <-read:
+		return m, err
+	case <-s.etcd.Server.StopNotify():
+		return cluster.Member{}, rpctypes.ErrStopped
+	}
 }
 
 // identify returns the member that presented a chain which TLS has verified. Its role is the lower
