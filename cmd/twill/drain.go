@@ -35,7 +35,8 @@ func settingState(state svc.State, cmd *cobra.Command) *cobra.Command {
 	cmd.Args = cobra.ExactArgs(1)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if onKubernetes(cmd) {
-			return errors.New("on Kubernetes, a pod's readiness decides whether it gets connections; change that, or its labels, with kubectl")
+			return errors.New("on Kubernetes, a pod's readiness decides whether it gets connections; " +
+				"change that, or its labels, with kubectl")
 		}
 		record, err := pods.Edit(paths, args[0], func(r *pods.Record) { r.State = state })
 		if err != nil {
@@ -55,8 +56,9 @@ func warnOfDrain(cmd *cobra.Command, pod pods.Record, selecting map[svc.ID][]svc
 	if len(selecting) == 0 {
 		warnf(cmd, "no service selects this pod; to drain an endpoint that is listed by address, give it the weight 0")
 	}
+	otherAndReady := func(e svc.Endpoint) bool { return e.State == svc.Ready && !slices.Contains(pod.Addrs, e.Addr) }
 	for _, id := range slices.Sorted(maps.Keys(selecting)) {
-		if !slices.ContainsFunc(selecting[id], func(e svc.Endpoint) bool { return e.State == svc.Ready && !slices.Contains(pod.Addrs, e.Addr) }) {
+		if !slices.ContainsFunc(selecting[id], otherAndReady) {
 			warnf(cmd, "service %q has no other ready endpoint; `twill pods resume` gives this one back", id)
 		}
 	}

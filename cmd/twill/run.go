@@ -26,7 +26,8 @@ func newRunCommand() *cobra.Command {
 		Use:   "run [--name NAME] -- COMMAND [ARG]...",
 		Short: "Run a process as a pod",
 		Long: "Run a process in a network namespace of its own, wired by the CNI plugin as any pod is. It shares all else\n" +
-			"with the node, but resolves the services' names. TWILL_POD_IP holds its first address. The pod ends with the process, whose exit status is passed on.\n\n" +
+			"with the node, but resolves the services' names. TWILL_POD_IP holds its first address. " +
+			"The pod ends with the process, whose exit status is passed on.\n\n" +
 			"On SIGTERM, a pod that a service selects first leaves that service, and the process gets the signal a second later.",
 		Example: "  twill run --name web -p 8080:80 -- python3 -m http.server 80",
 		Args:    cobra.MinimumNArgs(1),

@@ -79,7 +79,11 @@ func (c *Compiler) Apply(change Change) Delta {
 		}
 	}
 	swayed := map[string][]*Group{}
-	each(change.Namespaces, func(name string, labels Labels) { swayed[name] = c.setNamespace(name, labels) })
+	each(change.Namespaces, func(name string, labels Labels) {
+		if groups := c.setNamespace(name, labels); len(groups) > 0 {
+			swayed[name] = groups
+		}
+	})
 	each(change.Pods, func(id ID, pod *Pod) {
 		c.replace(c.pods[id], pod, false, note)
 		set(c.pods, id, pod)
@@ -158,8 +162,9 @@ func (c *Compiler) setNamespace(name string, labels Labels) (swayed []*Group) {
 	if c.namespaces[name] = labels; len(labels) == 0 {
 		delete(c.namespaces, name)
 	}
+	was, is := namespaceLabels{name, before}, namespaceLabels{name, labels}
 	for _, g := range c.groups {
-		if g.pods != nil && g.pods.Namespaces.Matches(namespaceLabels{name, before}) != g.pods.Namespaces.Matches(namespaceLabels{name, labels}) {
+		if g.pods != nil && g.pods.Namespaces.Matches(was) != g.pods.Namespaces.Matches(is) {
 			swayed = append(swayed, g)
 		}
 	}

@@ -55,7 +55,8 @@ func TestMatrix(t *testing.T) {
 	labtest.Engines(t, func(t *testing.T, engine string) {
 		for i, tr := range transports {
 			for j, stack := range []lab.Stack{lab.Dual, lab.IPv4, lab.IPv6} {
-				if (labtest.FullMatrix() || i%3 == j || engine == "nftables" && stack == lab.Dual) && (tr.name != "ipip" || stack == lab.IPv4) {
+				chosen := labtest.FullMatrix() || i%3 == j || engine == "nftables" && stack == lab.Dual
+				if chosen && (tr.name != "ipip" || stack == lab.IPv4) {
 					t.Run(fmt.Sprintf("%s/%s", tr.name, stack), func(t *testing.T) {
 						if i > 2 {
 							labtest.Sampled(t, engine)

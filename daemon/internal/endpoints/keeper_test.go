@@ -126,7 +126,8 @@ func TestKeeper(t *testing.T) {
 	})
 	looptest.Run(t, "a check that passes does not end a drain, and a resumed pod needs no new one", func(t *testing.T, env *loop.Env) {
 		b := start(t, env, svc.Service{Selector: selector, Check: new(svc.Check)})
-		b.running.Replace(map[string]pods.Record{"web-1": {Name: "web-1", Addrs: []netip.Addr{podAddr}, State: svc.Draining}}, publish.Complete)
+		drained := pods.Record{Name: "web-1", Addrs: []netip.Addr{podAddr}, State: svc.Draining}
+		b.running.Replace(map[string]pods.Record{"web-1": drained}, publish.Complete)
 		looptest.Want(t, "drained", b.readyAfter(time.Minute), 0)
 		b.setPods(publish.Complete, "web-1")
 		looptest.Want(t, "resumed", b.readyAfter(0), 1)

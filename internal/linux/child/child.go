@@ -40,12 +40,16 @@ func RunGently(process *exec.Cmd, prepare func(context.Context)) (status int, er
 	defer preparing.Wait()
 	holding, release := context.WithCancel(context.Background())
 	defer release()
+	holdNext := prepare != nil
 	for {
 		select {
 		case s := <-signals:
-			if first := prepare; s == syscall.SIGTERM && first != nil {
-				prepare = nil
-				preparing.Go(func() { first(holding); pass(process, s) })
+			if s == syscall.SIGTERM && holdNext {
+				holdNext = false
+				preparing.Go(func() {
+					prepare(holding)
+					pass(process, s)
+				})
 			} else {
 				pass(process, s)
 			}
